@@ -4,7 +4,7 @@ import logging
 
 import lazy_loader
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # The library is silent until the application configures logging.
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,4 +1,4 @@
-"""Files written by commit 4022095 load whole and give the results that they gave then."""
+"""Files written by released versions load whole and give the results that they gave then."""
 
 import json
 import zipfile
@@ -10,8 +10,12 @@ import pytest
 
 import daskhoals as dh
 
-FIXTURE_DIRECTORY = Path(__file__).with_name("format_1")
-EXPECTED = json.loads((FIXTURE_DIRECTORY / "expected.json").read_text())
+FIXTURE_DIRECTORY = Path(__file__).parent
+EXPECTED = {
+    f"{path.parent.name}/{name}": results
+    for path in sorted(FIXTURE_DIRECTORY.glob("format_*/expected.json"))
+    for name, results in json.loads(path.read_text()).items()
+}
 
 
 def assert_lists_equal(actual, expected):
@@ -47,6 +51,13 @@ def test_fixture_gives_its_recorded_results(name, load_fixture):
     assert read_saved_parameters(name).items() <= model.get_params().items()
     assert len(model.history_) == expected["sweep_count"]
     assert_lists_equal(model.recommend(**expected["arguments"]), expected["lists"])
+    if "average_lists" in expected:
+        lists = model.recommend(**expected["arguments"] | {"context": {}})
+        assert_lists_equal(lists, expected["average_lists"])
+    if "new_item_lists" in expected:
+        filters = {"items": range(60, 66), "where": {"in_stock": True}}
+        lists = model.recommend(**expected["arguments"], **filters)
+        assert_lists_equal(lists, expected["new_item_lists"])
     predictions = model.predict(pd.DataFrame(expected["pairs"]))
     np.testing.assert_allclose(predictions, expected["predictions"], rtol=1e-3, atol=1e-4)
     if "session" in expected:
