@@ -27,10 +27,11 @@ from daskhoals.data.partitions import PartitionedCollection
 from daskhoals.data.schema import Schema
 from daskhoals.data.tensor import Tensor
 from daskhoals.data.time_range import (
-    TimeCluster,
-    find_clusters,
+    ALL_TIMES,
+    TimeSummary,
     find_time_range,
-    merge_clusters,
+    merge_summaries,
+    summarize_times,
     warn_about_outliers,
 )
 from daskhoals.data.timestamps import check_unix_times, merge_time_ranges
@@ -98,9 +99,7 @@ def build_tensor(
     _check_npartitions(npartitions)
     batch_groups = read(executor)
     if schema.n_bins and not schema.bin_range:
-        clusters = merge_clusters(executor.gather(executor.map(_find_time_clusters, batch_groups)))
-        schema = schema._replace(bin_range=find_time_range(clusters))
-        warn_about_outliers(clusters, schema.bin_range)
+        schema = schema._replace(bin_range=_find_bin_range(executor, batch_groups, schema.user))
     unified = _unify_batches(executor, batch_groups, schema)
     summary = executor.gather(unified.summary)
     _check_summary(summary, schema)
@@ -235,8 +234,30 @@ def _shuffle_events(
     return executor.map(sort_events, drain_list(partition_inputs), schema)
 
 
-def _find_time_clusters(batch_group: list[EncodedBatch]) -> list[TimeCluster]:
-    return merge_clusters(find_clusters(batch.times) for batch in batch_group)
+def _find_bin_range(executor: Executor, batch_groups: list[Handle], user: str) -> tuple[int, ...]:
+    """Return the ``time_range`` that the tensor will have. `user` is the name of the user mode."""
+
+    def summarize(bounds: tuple[int, ...]) -> TimeSummary:
+        summaries = executor.map(summarize_batch_times, batch_groups, user, bounds)
+        return merge_summaries(executor.gather(summaries))
+
+    summary = summarize(ALL_TIMES)
+    time_range = find_time_range(summary, summarize)
+    warn_about_outliers(summary.extremes, time_range)
+    return time_range
+
+
+def summarize_batch_times(
+    batch_group: list[EncodedBatch], user: str, bounds: tuple[int, ...]
+) -> TimeSummary:
+    """Summarize the times within `bounds`. Users are keyed by ID, as codes are per batch."""
+
+    def summarize_batch(batch: EncodedBatch) -> TimeSummary:
+        codes, labels = batch.modes[user]
+        times = cast(np.ndarray, batch.times)
+        return summarize_times(times, codes, lambda code: str(labels[code]), bounds)
+
+    return merge_summaries(map(summarize_batch, batch_group))
 
 
 def encode_contexts(batch_group: list[EncodedBatch], schema: Schema) -> list[SummarizedBatch]:

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from daskhoals.data.tensor import Tensor, check_tensor
-from daskhoals.data.time_range import mask_outliers
+from daskhoals.data.time_range import mask_range
 from daskhoals.data.timestamps import Duration, Time, parse_duration, parse_timestamp
 from daskhoals.errors import InputError
 from daskhoals.kernels.block_construction import NO_TIME, filter_cells
@@ -439,7 +439,7 @@ def _assign_last_items(
     if events.times is None or time_range is None:
         times = np.full(len(users), NO_TIME)
     else:
-        times = mask_outliers(events.times, time_range)
+        times = np.where(mask_range(events.times, time_range), events.times, NO_TIME)
     candidates = np.flatnonzero(eligible)
     draws = draw_uniform(seed, compute_pair_keys(events)[candidates])
     in_pair = np.zeros(len(users), bool)

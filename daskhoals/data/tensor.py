@@ -16,10 +16,12 @@ from daskhoals.data.label_encoding import encode_combinations
 from daskhoals.data.partitions import PartitionedCollection
 from daskhoals.data.schema import Schema, as_list
 from daskhoals.data.time_range import (
-    TimeCluster,
-    find_clusters,
+    ALL_TIMES,
+    NO_TIMES,
+    TimeSummary,
     find_time_range,
-    merge_clusters,
+    merge_summaries,
+    summarize_times,
     warn_about_outliers,
 )
 from daskhoals.data.timestamps import Duration, Time, parse_duration, parse_timestamp
@@ -63,10 +65,10 @@ class Tensor:
     bounds : numpy.ndarray of shape (npartitions + 1,)
         The user codes at which the partitions begin and end.
     time_range : tuple of int or None
-        The times of the first and last event in Unix seconds. Outliers, such as a date in 2099
-        or a placeholder in 1970, do not extend it.
-    time_clusters : list
-        The periods in which events occur, including outliers.
+        The times of the first and last event in Unix seconds. Outliers, such as one user's wrong
+        clock or a placeholder in 1970, do not extend it.
+    time_extremes : tuple of int
+        The same times including outliers, or () without times.
     features : Features
         The attribute tables that ``with_features`` attached, as ``users`` and ``items``.
 
@@ -101,10 +103,13 @@ class Tensor:
         total = executor.gather(executor.tree_reduce(add_counts, counts))
         self.user_counts, self.item_counts = total.users, total.items
         self.combination_counts = total.combinations
-        self.time_clusters = total.time_clusters
-        self.time_range = find_time_range(self.time_clusters) or None
+        self.time_extremes = total.times.extremes
+        self.time_range = find_time_range(total.times, self._summarize_times) or None
         self._has_positive_value = total.has_positive_value
         self.nnz = int(self.combination_counts.sum())
+
+    def _summarize_times(self, bounds: tuple[int, ...]) -> TimeSummary:
+        return merge_summaries(self.events.map(summarize_event_times, bounds).gather_values())
 
     @property
     def dims(self) -> tuple[str, ...]:
@@ -585,7 +590,7 @@ class Tensor:
         """
         if self.time_range is None:
             raise InputError(f"{purpose} needs the events' times. Read them with time=.")
-        warn_about_outliers(self.time_clusters, self.time_range)
+        warn_about_outliers(self.time_extremes, self.time_range)
         return self.time_range
 
     def require_training_data(self) -> None:
@@ -748,7 +753,7 @@ class CellCounts(NamedTuple):
     users: np.ndarray
     items: np.ndarray
     combinations: np.ndarray
-    time_clusters: list[TimeCluster]
+    times: TimeSummary
     has_positive_value: bool
 
 
@@ -761,16 +766,24 @@ def count_cells(
         np.diff(cells.indptr),
         block_construction.count_codes(cells.items, item_count),
         block_construction.count_codes(cells.contexts, combination_count),
-        find_clusters(events.times),
+        summarize_event_times(events),
         bool(cells.values.max(initial=0) > 0),
     )
 
 
+def summarize_event_times(events: Cells, bounds: tuple[int, ...] = ALL_TIMES) -> TimeSummary:
+    """Summarize the times of one partition that are within `bounds`."""
+    if events.times is None:
+        return NO_TIMES
+    users = events.compute_row_indices()
+    return summarize_times(events.times, users, lambda user: events.start + user, bounds)
+
+
 def add_counts(counts: list[CellCounts]) -> CellCounts:
     """Combine the statistics of consecutive partitions."""
-    users, items, combinations, clusters, has_positive = zip(*counts)
+    users, items, combinations, times, has_positive = zip(*counts)
     totals = reduce(np.add, items), reduce(np.add, combinations)
-    return CellCounts(np.concatenate(users), *totals, merge_clusters(clusters), any(has_positive))
+    return CellCounts(np.concatenate(users), *totals, merge_summaries(times), any(has_positive))
 
 
 def select_contexts(events: Cells, codes: np.ndarray) -> Cells:

@@ -40,6 +40,7 @@ MODEL_KEYS = {
     "item_content": "item_content",
     "trends": "trends",
     "batch_digests": "batch_digests",
+    "clock_state": "clock_state",
 }
 FEATURE_KEYS = ("user_features", "item_features")
 RECORD_KEYS: dict[type, dict[str, str]] = {
@@ -164,6 +165,7 @@ def to_tree(model: FittedModel) -> dict[str, Any]:
 def from_tree(tree: dict[str, Any], reranker: Reranker | None) -> FittedModel:
     """Rebuild a model from the result of `to_tree`, and check that its arrays are consistent."""
     features = {key: decode_feature_table(tree[key]) for key in FEATURE_KEYS}
+    tree = {"clock_state": None} | tree  # Formats 1 and 2 do not have the key.
     model = FittedModel(**_decode_fields(tree | {"blend": reranker} | features, MODEL_KEYS))
     _check_consistency(model)
     return model

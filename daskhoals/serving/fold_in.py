@@ -82,7 +82,7 @@ def _fold_in_table(
     if isinstance(table, pd.DataFrame) and table.empty:
         ids = as_column([ANONYMOUS_USER_ID] * anonymous)
         return model, model.get_users([ANONYMOUS_USER_ID])[0], ids, np.full(len(ids), -1)
-    batch = read_event_batch(model, table)
+    batch = read_event_batch(model, table, is_request=True)
     if model.schema.time and not batch.tensor.schema.time and isinstance(table, pd.DataFrame):
         batch = _order_by_row(model, batch, table)
     labels, codes = batch.tensor.labels[name].array, np.flatnonzero(batch.tensor.user_counts)

@@ -95,6 +95,8 @@ class FittedModel:
         The item trends and score weights of a time-aware model, or None.
     batch_digests
         The uint64 digests of the latest updates' ``batch_id``, oldest first, or None.
+    clock_state
+        The latest times of updates, as the fields of ``event_batch.ClockState``, or None.
     """
 
     schema: Schema
@@ -116,6 +118,7 @@ class FittedModel:
     user_regression: AttributeRegression | None = None
     item_content: ItemContent | None = None
     batch_digests: np.ndarray | None = None
+    clock_state: tuple | None = None
 
     @classmethod
     def from_tensor(

@@ -17,8 +17,6 @@ from daskhoals.data.io.dataframe import to_arrow
 from daskhoals.data.io.parsing import MAX_VALUE
 from daskhoals.data.label_encoding import combine_chunks
 from daskhoals.data.schema import has_column
-from daskhoals.data.tensor import decay_events
-from daskhoals.data.time_range import find_clusters
 from daskhoals.data.timestamps import (
     CALENDAR,
     check_unix_times,
@@ -36,9 +34,9 @@ from daskhoals.kernels.block_construction import (
 )
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.item_lists import take_users
-from daskhoals.serving.event_batch import advance_clock, decay_cells, get_latest_time
+from daskhoals.serving.event_batch import apply_session_clock, decay_cells, get_latest_time
 from daskhoals.serving.inputs import as_column
-from daskhoals.serving.model import FittedModel, clip_times
+from daskhoals.serving.model import FittedModel
 from daskhoals.serving.type_aliases import IdArray
 
 # The loops of this reader take about 3 microseconds per event, so beyond this many events the
@@ -182,10 +180,7 @@ def _apply_clock(model: FittedModel, events: Cells) -> tuple[Cells, float]:
         last_rows = dict(zip(items, range(len(items))))
         steps = np.array([last_rows[item] + 1 for item in items]) * model.scores_need_cells
         return events._replace(times=get_latest_time(model.time_range) + steps), 1.0
-    time_range, decay_factor = advance_clock(model, find_clusters(events.times))
-    if model.half_life and model.time_range and time_range:
-        events = decay_events(events, model.half_life, *time_range)
-    return clip_times(events, time_range), decay_factor
+    return apply_session_clock(model, events)
 
 
 def _merge_events(events: Cells) -> Cells:

@@ -79,6 +79,7 @@ def _rebuild_model(model: FittedModel, batch: EventBatch) -> FittedModel:
         objective=objective,
         cells=cells,
         time_range=batch.time_range,
+        clock_state=batch.clock_state,
         user_features=model.user_features
         and model.user_features.reindex_rows(merged.old.modes[0], sizes[0]),
         item_features=model.item_features
@@ -193,6 +194,7 @@ def remove_users(model: FittedModel, users: Ids) -> FittedModel:
     biases = decomposition.biases
     model = replace(
         model,
+        clock_state=None,
         trends=model.trends and model.trends.remove_users(model.cells, drop_mask),
         labels=model.labels | {model.schema.user: model.user_ids.labels.take(remaining_codes)},
         user_counts=model.user_counts[remaining_codes],

@@ -6,8 +6,6 @@ import pytest
 from helpers.event_data import create_event_frame, get_cells, make_random_log
 
 import daskhoals as dh
-from daskhoals.data.time_range import TimeCluster, find_clusters, find_time_range, merge_clusters
-from daskhoals.kernels.block_construction import NO_TIME
 
 DAY, YEAR = 86_400, 365 * 86_400
 OUTLIER_DATES = ["2099-01-01", "9999-12-31", "1970-01-01", "1900-01-01"]
@@ -26,15 +24,26 @@ def read_log(log, **options):
     return dh.from_dataframe(log, time="time", **options)
 
 
-@pytest.mark.parametrize("date", OUTLIER_DATES)
-@pytest.mark.parametrize("outlier_count", [1, 100, 2000])
+def create_log(times, user_count=200, first_user=0, seed=0):
+    rng = np.random.default_rng(seed)
+    users, items = rng.integers(0, [[user_count], [30]], (2, len(times)))
+    return pd.DataFrame({"user": first_user + users, "item": items, "time": times})
+
+
+DENSE_LOG = create_log(make_times("2024-03-01", 30, 20_000))
+START, END = DENSE_LOG.time.min(), DENSE_LOG.time.max()
+
+
+@pytest.mark.parametrize("date", [*OUTLIER_DATES, "2038-01-19"])
+@pytest.mark.parametrize("outlier_count", [1, 2000])
 @pytest.mark.parametrize("day_count", [1, 10_000])
-def test_outliers_do_not_extend_the_range(date, outlier_count, day_count):
+def test_placeholders_do_not_extend_the_range(date, outlier_count, day_count):
     times = make_times("1996-01-01", day_count)
-    clusters = find_clusters(np.r_[times, [to_seconds(date)] * outlier_count, NO_TIME])
-    assert find_time_range(clusters) == (times[0], times[-1])
+    log = create_log(np.r_[times, [to_seconds(date)] * outlier_count])
+    assert read_log(log).time_range == (times[0], times[-1])
 
 
+@pytest.mark.parametrize("user_count", [1, 3, 200])
 @pytest.mark.parametrize(
     "times",
     [
@@ -42,30 +51,44 @@ def test_outliers_do_not_extend_the_range(date, outlier_count, day_count):
         make_times("1970-01-01"),
         make_times("2000-01-01", 60 * 365, 61),
         np.r_[make_times("2005-01-01"), make_times("2020-01-01", event_count=200)],
-        np.r_[make_times("2150-01-01"), make_times("2153-01-01", event_count=2)],
+        np.r_[DENSE_LOG.time[:-1] // DAY * DAY, END],
+        np.r_[DENSE_LOG.time[(DENSE_LOG.time % DAY).between(32_400, 61_200)], END + 32_400],
+        START + np.array([0, 1, 2, YEAR]),
     ],
 )
-def test_pauses_and_simulated_dates_are_not_outliers(times):
-    assert find_time_range(find_clusters(times)) == (times[0], times[-1])
+def test_a_clean_log_ends_with_its_latest_event(times, user_count):
+    assert read_log(create_log(times, user_count)).time_range == (times[0], times[-1])
 
 
-def test_a_rare_isolated_past_event_is_an_outlier_except_in_an_update():
-    times, late = make_times("2014-01-01", event_count=5000), to_seconds("2024-01-01")
-    assert find_time_range(find_clusters(np.r_[times, late])) == (times[0], times[-1])
-    history = TimeCluster(times[0], times[-1], len(times))
-    assert find_time_range(find_clusters(np.array([late])), history) == (times[0], late)
+@pytest.mark.parametrize("seed", range(20))
+def test_a_log_whose_users_leave_gradually_ends_with_its_latest_event(seed):
+    rng = np.random.default_rng(seed)
+    times = START + rng.exponential(DAY, (rng.integers(2, 300), 10)).cumsum(axis=1).astype(int)
+    log = create_log(times.ravel()).assign(user=np.arange(times.size) // 10)
+    assert read_log(log).time_range == (times.min(), times.max())
 
 
-def test_clusters_do_not_depend_on_the_partitioning():
-    rng = np.random.default_rng(0)
-    times = rng.choice(rng.integers(-YEAR, 30 * YEAR, 300), 50_000)
-    times[::100] = NO_TIME
-    ordered = np.sort(times[times != NO_TIME])
-    groups = np.split(ordered, np.flatnonzero(np.diff(ordered) > 30 * DAY) + 1)
-    expected = [(group[0], group[-1], len(group)) for group in groups]
-    for partition_count in (1, 2, 7):
-        partitions = np.array_split(times, partition_count)
-        assert merge_clusters(map(find_clusters, partitions)) == expected
+@pytest.mark.parametrize("npartitions", [1, 7])
+@pytest.mark.parametrize(
+    ("users", "offsets"),
+    [
+        (1000, [DAY]),
+        (DENSE_LOG.user.iloc[-1], [7 * DAY]),
+        (1000, [YEAR]),
+        (1000, [-3 * YEAR]),
+        (5, np.arange(1, 30_000) * 60),
+        (1000, 75 * YEAR + np.arange(30_000) * 3600),
+        ([1, 2, 3], [DAY, 7 * DAY, 29 * DAY]),
+    ],
+)
+def test_wrong_clocks_do_not_extend_the_range(users, offsets, npartitions):
+    wrong = create_log(END + np.array(offsets)).assign(user=users)
+    log = pd.concat([DENSE_LOG, wrong]).sample(frac=1, random_state=0)
+    with pytest.warns(UserWarning, match="outside the log's time range"):
+        tensor = read_log(log, npartitions=npartitions, context="time.bins(4)")
+        *_, (_, last_period) = dh.data.time_folds(tensor, 1, "1D")
+    assert tensor.time_range == tensor.schema.bin_range == (START, END)
+    assert last_period.to_pandas()["value"].sum() == (DENSE_LOG.time > END - DAY).sum()
 
 
 @pytest.mark.parametrize("date", OUTLIER_DATES)

@@ -162,6 +162,7 @@ def _count_cells(
         combination_counts=combination_counts,
         stored_popularity=replace_popularity(model.popularity, before, after),
         time_range=batch.time_range,
+        clock_state=batch.clock_state,
         trends=trends,
     )
 
