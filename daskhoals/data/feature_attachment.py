@@ -1,6 +1,6 @@
 """The work of ``Tensor.with_features``: reading the tables, and adding their IDs to the labels."""
 
-import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from daskhoals.data.feature_ids import match_table_ids
 from daskhoals.data.feature_rows import read_feature_rows
 from daskhoals.data.feature_table import Features, FeatureTable
+from daskhoals.data.feature_types import find_name
 from daskhoals.data.ids import TEXT
-from daskhoals.data.label_extension import ExtendedLabels, extend_labels, recode_items, recode_users
+from daskhoals.data.label_extension import ExtendedLabels, recode_items, recode_users
 from daskhoals.data.partitions import PartitionedCollection
 from daskhoals.data.schema import Schema
 from daskhoals.data.vocabulary import Vocabulary
@@ -29,7 +31,7 @@ class TensorParts(Protocol):
 
 
 def attach_features(
-    tensor: TensorParts, users: object, items: object, text: list[str]
+    tensor: TensorParts, users: object, items: object, text: list[str], tags: object
 ) -> tuple[dict[str, pd.Index], np.ndarray, PartitionedCollection, Features]:
     """Return the labels, bounds, events and features of `tensor` with the tables attached."""
     if users is None and items is None:
@@ -53,7 +55,7 @@ def attach_features(
                 events, bounds, extended.label_codes, len(extended.labels)
             )
         labels[schema.user] = extended.labels
-    tables = _mark_text(Features(user_features, item_features), text)
+    tables = _mark_text(_declare_tags(Features(user_features, item_features), tags), text)
     user_features, item_features = (
         old
         if old and new and old.table is new.table and old.text == new.text
@@ -69,13 +71,7 @@ def _merge_table(
     """Merge `table` into the attributes `old` of `mode`, and extend the labels by its IDs."""
     labels, legacy = tensor.labels[mode], mode in tensor.schema.legacy_id_modes
     rows = read_feature_rows(table, mode, parameter, legacy)
-    extended = extend_labels(Vocabulary(labels, legacy), rows.ids)
-    if old is None and len(rows.ids) and len(extended.labels) == len(labels) + len(rows.ids):
-        warnings.warn(
-            f"No ID of {parameter} occurs in the events, so no model can learn from the table. Its "
-            f"IDs look like {rows.ids[:1].item()!r}, and the events' like {labels[:1].item()!r}.",
-            stacklevel=4,
-        )
+    extended = match_table_ids(Vocabulary(labels, legacy), rows.ids, parameter, old is None)
     old = old or replace(
         FeatureTable.create_empty(len(labels)), is_added=np.zeros(len(labels), bool)
     )
@@ -83,25 +79,56 @@ def _merge_table(
     return features.assign_rows(extended.id_codes, rows.table), extended
 
 
+def _declare_tags(features: Features, tags: object) -> Features:
+    """Split each column that `tags` names at its separator, in the tables that have it."""
+    if tags is None:
+        return features
+    if not isinstance(tags, Mapping) or not all(
+        isinstance(separator, str) and separator for separator in tags.values()
+    ):
+        raise InputError(
+            f"tags is {tags!r}. Pass the separator of each column, as in {{'genres': '|'}}."
+        )
+    for name, separator in tags.items():
+        names = [table.table.column_names if table else [] for table in features]
+        if not any(find_name(table_names, name) for table_names in names):
+            raise InputError(
+                f"tags names {name!r}, which is not a column. Choose from "
+                f"{[*names[0], *names[1]][:50]}."
+            )
+        features = Features(
+            *(
+                table.declare_tags(name, separator)
+                if table and find_name(table_names, name)
+                else table
+                for table, table_names in zip(features, names)
+            )
+        )
+    return features
+
+
 def _mark_text(features: Features, text: list[str]) -> Features:
     """Add each name in `text` to the text columns of the tables that have it as strings."""
-    tables = [
-        table
-        and replace(
-            table,
-            text=tuple(
-                field.name
-                for field in table.table.schema
-                if field.name in (*table.text, *text) and field.type in (TEXT, pa.null())
-            ),
-        )
-        for table in features
-    ]
+    names = [_list_string_columns(table.table) if table else [] for table in features]
     for name in text:
-        if not any(table and name in table.text for table in tables):
-            fields = [field for table in tables if table for field in table.table.schema]
+        if not any(find_name(table_names, name) for table_names in names):
             raise InputError(
                 f"text names {name!r}, which is not a column of strings. Choose from "
-                f"{[field.name for field in fields if field.type == TEXT][:50]}."
+                f"{[*names[0], *names[1]][:50]}."
             )
+    tables = []
+    for table, table_names in zip(features, names):
+        if table:
+            marked = {*table.text, *(find_name(table_names, name) for name in text)}
+            table = replace(table, text=tuple(name for name in table_names if name in marked))
+        tables.append(table)
     return Features(*tables)
+
+
+def _list_string_columns(table: pa.Table) -> list[str]:
+    """Return the names of the columns that hold strings, or no value yet."""
+    return [
+        name
+        for name, column in zip(table.column_names, table.columns)
+        if column.type == TEXT or column.null_count == len(column)
+    ]

@@ -14,17 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from daskhoals.data.feature_types import TAGS, VECTOR
+from daskhoals.data.feature_words import split_words
 from daskhoals.data.ids import TEXT
 from daskhoals.data.label_encoding import as_text, combine_chunks
 from daskhoals.kernels.csr import expand_indptr
 
-TAGS = pa.large_list(TEXT)
-VECTOR = pa.large_list(pa.float32())
-# Tokens are stored as hashes, so a vocabulary shows no value of a user who was erased. With this
-# many buckets, collisions are negligible.
+# Tokens are stored as hashes. With this many buckets, collisions are negligible.
 HASH_BUCKET_COUNT = 2**31 - 1
-# A word has two or more characters. Chinese and Japanese have no spaces, so each character is one.
-WORD_PATTERN = r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]{2,}"
 # The beginning of a text and its most specific words give its topic. The limits bound the time that
 # a long article takes in tokenization and in every later product.
 MAX_TEXT_LENGTH = 3000
@@ -79,7 +76,7 @@ class NumberEncoder(NamedTuple):
     def encode_rows(self, table: pa.Table) -> sparse.csr_array:
         from sklearn.preprocessing import SplineTransformer  # scikit-learn is slow to import.
 
-        numbers = _to_floats(table[self.column])
+        numbers = to_floats(table[self.column])
         quantiles = np.interp(np.nan_to_num(numbers), self.values, self.quantiles)[:, None]
         splines = [
             SplineTransformer(count, degree=2, sparse_output=True)
@@ -99,8 +96,8 @@ class VectorEncoder(NamedTuple):
     components: np.ndarray
 
     def encode_rows(self, table: pa.Table) -> sparse.csr_array:
-        vectors = _to_vectors(table, self.columns, len(self.mean))
-        return normalize_rows(_center_vectors(vectors, self.mean) @ self.components)
+        vectors = to_vectors(table, self.columns, len(self.mean))
+        return normalize_rows(center_vectors(vectors, self.mean) @ self.components)
 
 
 type ColumnEncoder = TokenEncoder | NumberEncoder | VectorEncoder
@@ -156,9 +153,9 @@ def _fit_encoders(
         column = combine_chunks(table[name])
         if name in embedded_names or column.null_count == len(column):
             continue
-        is_categorical = not pa.types.is_timestamp(column.type)
+        is_categorical = not pa.types.is_temporal(column.type)
         if column.type not in (TEXT, TAGS, pa.bool_()):
-            numbers = _to_floats(column)
+            numbers = to_floats(column)
             numbers = numbers[np.isfinite(numbers)]
             is_key = pa.types.is_integer(column.type) and abs(numbers).max() > MAX_ORDERED_INTEGER
             if not is_key and (number_encoder := _fit_number_encoder(name, numbers)):
@@ -178,7 +175,7 @@ def _count_tokens(column: pa.Array, is_text: bool) -> sparse.csr_array:
     options = {"n_features": HASH_BUCKET_COUNT, "alternate_sign": False, "dtype": np.float32}
     if is_text:
         texts = pc.utf8_slice_codeunits(column.fill_null(""), 0, MAX_TEXT_LENGTH).to_pylist()
-        vectorizer = HashingVectorizer(token_pattern=WORD_PATTERN, norm=None, **options)
+        vectorizer = HashingVectorizer(analyzer=split_words, norm=None, **options)
         return sparse.csr_array(vectorizer.transform(texts))
     hasher = FeatureHasher(input_type="string", **options)
     if column.type == TAGS:
@@ -210,9 +207,9 @@ def _fit_token_encoder(name: str, is_text: bool, counts: sparse.csr_array) -> To
     return TokenEncoder(name, is_text, tokens, idf) if len(tokens) else None
 
 
-def _to_floats(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+def to_floats(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """Convert numbers or times to float64, with NaN for a missing value."""
-    if pa.types.is_timestamp(column.type):
+    if pa.types.is_temporal(column.type):
         column = column.cast(pa.int64())
     return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
@@ -241,10 +238,10 @@ def _group_embedding_columns(table: pa.Table) -> list[tuple[str, ...]]:
     return list(map(tuple, [*groups, others] if len(others) > MAX_SEPARATE_NUMBERS else groups))
 
 
-def _to_vectors(table: pa.Table, names: tuple[str, ...], size: int) -> np.ndarray:
+def to_vectors(table: pa.Table, names: tuple[str, ...], size: int) -> np.ndarray:
     """Return (rows, `size`) float32 values, with NaN if missing or in a list of another size."""
     if len(names) > 1:
-        return np.stack([_to_floats(table[name]) for name in names], axis=1, dtype=np.float32)
+        return np.stack([to_floats(table[name]) for name in names], axis=1, dtype=np.float32)
     column = combine_chunks(table[names[0]])
     has_size = pc.equal(pc.list_value_length(column), size).fill_null(False)
     vectors = np.full((len(column), size), np.nan, np.float32)
@@ -253,7 +250,12 @@ def _to_vectors(table: pa.Table, names: tuple[str, ...], size: int) -> np.ndarra
     return vectors
 
 
-def _center_vectors(vectors: np.ndarray, mean: np.ndarray) -> np.ndarray:
+def compute_mean_vector(vectors: np.ndarray) -> np.ndarray:
+    """Return the mean of the finite values in each column of `vectors`, or 0."""
+    return np.ma.masked_invalid(vectors).mean(axis=0).filled(0).astype(np.float32)
+
+
+def center_vectors(vectors: np.ndarray, mean: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(vectors), vectors - mean, 0)
 
 
@@ -269,9 +271,9 @@ def _fit_vector_encoder(table: pa.Table, names: tuple[str, ...]) -> VectorEncode
     if not size:
         return None
     sample = table.select(names).take(rows[:: 1 + len(rows) // MAX_COMPONENT_ROWS])
-    vectors = _to_vectors(sample, names, size)
-    mean = np.ma.masked_invalid(vectors).mean(axis=0).filled(0).astype(np.float32)
-    centered = _center_vectors(vectors, mean)
+    vectors = to_vectors(sample, names, size)
+    mean = compute_mean_vector(vectors)
+    centered = center_vectors(vectors, mean)
     deviations = centered.std(axis=0, dtype=float)
     if not deviations.any():
         return None

@@ -1,6 +1,5 @@
 """Reading a table of attributes from any supported library into IDs and typed Arrow columns."""
 
-from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from daskhoals.data.feature_encoding import TAGS, VECTOR
+from daskhoals.data.feature_types import DURATION, TAGS, VECTOR, normalize_name
 from daskhoals.data.ids import TEXT, convert_losslessly, is_text, normalize_id, normalize_ids
 from daskhoals.data.label_encoding import as_text, combine_chunks, encode_labels, to_index
 from daskhoals.data.schema import find_columns, has_column
@@ -39,22 +38,51 @@ def read_feature_rows(table: Any, mode: str, parameter: str, legacy: bool = Fals
     id_index = find_columns([mode], {}, names, parameter)[mode]
     del names[id_index]
     id_column = _convert_column(columns.pop(id_index))
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{parameter} has several columns named {repeated[0]!r}. Rename them.")
+    names_by_key: dict[str, str] = {}
+    for name in names:
+        if (key := normalize_name(name)) in names_by_key:
+            raise InputError(
+                f"{parameter} has several columns named {names_by_key[key]!r} or {name!r}, which "
+                "is one attribute. Rename or drop one of them."
+            )
+        names_by_key[key] = name
     ids = normalize_ids(id_column, mode, "row {}".format, legacy)
     if ids.null_count:
         row = pc.index(ids.is_null(), True).as_py()
         raise InputError(f"Row {row} of {parameter} has no {mode!r}. Drop the rows without an ID.")
     codes, labels = encode_labels(ids)
-    index = to_index(labels.take(codes), mode)
-    if len(labels) < len(ids):
-        raise InputError(
-            f"{parameter} has several rows for the {mode!r} "
-            f"{index[index.duplicated()][:1].item()!r}. Keep one row per ID, for instance with "
-            f"drop_duplicates({mode!r}, keep='last')."
-        )
-    arrays = map(_normalize_column, names, map(_convert_column, columns))
-    return FeatureRows(index, pa.table(dict(zip(names, arrays))))
+    arrays = dict(zip(names, map(_normalize_column, names, map(_convert_column, columns))))
+    if len(labels) == len(ids):
+        return FeatureRows(to_index(labels.take(codes), mode), pa.table(arrays))
+    index = to_index(labels, mode)
+    merged = {
+        name: _merge_rows(name, column, codes, index, parameter) for name, column in arrays.items()
+    }
+    return FeatureRows(index, pa.table(merged))
+
+
+def _merge_rows(
+    name: str, column: pa.Array, codes: np.ndarray, ids: pd.Index, parameter: str
+) -> pa.Array:
+    """Return the one value that `column` has for each of `ids`. `codes` gives each row's ID."""
+    is_list = pa.types.is_nested(column.type)
+    has_value = pc.greater(pc.list_value_length(column), 0) if is_list else column.is_valid()
+    rows = np.flatnonzero(has_value.fill_null(False).to_numpy(zero_copy_only=False))
+    sources = np.full(len(ids), -1)
+    sources[codes[rows]] = rows
+    merged = column.take(pa.array(sources, mask=sources < 0))
+    rows = rows[rows != sources[codes[rows]]]
+    values, kept_values = column.take(rows), merged.take(codes[rows])
+    if not values.equals(kept_values):
+        for row, value, kept in zip(rows, values.to_pylist(), kept_values.to_pylist()):
+            if set(value) != set(kept) if column.type == TAGS else value != kept:
+                raise InputError(
+                    f"{parameter} has several rows for the {ids.name!r} "
+                    f"{ids[codes[[row]]].item()!r}, with different values of {name!r}: "
+                    f"{value!r:.60} and {kept!r:.60}. Keep one value per ID, collect the values "
+                    "in a list, or drop the column."
+                )
+    return merged
 
 
 def _list_columns(table: Any, mode: str, parameter: str) -> tuple[list[str], list[Any]]:
@@ -127,18 +155,24 @@ def _normalize_column(name: str, column: pa.Array) -> pa.Array:
     kind = column.type
     if pa.types.is_null(kind) or pa.types.is_boolean(kind) or kind == pa.uint64():
         return column
-    if pa.types.is_integer(kind) or pa.types.is_duration(kind):
+    if pa.types.is_integer(kind):
         return column.cast(pa.int64())
-    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+    if pa.types.is_duration(kind):
+        return column.cast(DURATION, safe=False)
+    if pa.types.is_decimal(kind):  # A direct cast does not always give the nearest float.
+        return column.cast(TEXT).cast(pa.float64())
+    if pa.types.is_floating(kind):
         numbers = column if kind == pa.float32() else column.cast(pa.float64())
         return pc.if_else(pc.is_nan(numbers), None, numbers)
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return column.cast(pa.timestamp("us", getattr(kind, "tz", None)), safe=False)
     if pa.types.is_dictionary(kind):
         categories = _normalize_column(name, column.dictionary)
-        return (as_text(categories) if categories.type != pa.bool_() else categories).take(
-            column.indices
-        )
+        if categories.type == pa.float32():
+            categories = categories.cast(TEXT).cast(pa.float64())
+        if categories.type != pa.bool_():
+            categories = as_text(categories)
+        return categories.take(column.indices)
     if not pa.types.is_nested(kind):
         return _normalize_categories(name, column)
     if (

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from daskhoals.data.feature_encoding import TAGS, Encoding, fit_encoding
+from daskhoals.data.feature_encoding import Encoding, VectorEncoder, fit_encoding
+from daskhoals.data.feature_types import SEPARATOR_KEY, TAGS, Attribute, find_name, infer_column
 from daskhoals.data.ids import TEXT
-from daskhoals.data.label_encoding import as_text, combine_chunks
+from daskhoals.data.label_encoding import combine_chunks
 from daskhoals.data.label_extension import invert_codes
 from daskhoals.errors import InputError
 
@@ -23,6 +23,7 @@ class FeatureTable:
     table
         The attributes, without the ID column. A missing value is null. A column holds Booleans,
         numbers, timestamps, strings (categories or free text), ``TAGS`` or a ``VECTOR``.
+        Its field is the declaration to which all later values are converted.
     has_row
         Boolean mask of the codes for which a row was given. All other rows are null.
     encoding
@@ -50,14 +51,26 @@ class FeatureTable:
         """Return the table with new encoders, which know all of its current columns and values."""
         return replace(self, encoding=fit_encoding(self.table, self.text, len(self.has_row)))
 
-    def get_column(self, name: str) -> pa.Array:
-        """Return the column `name`, or raise ``InputError`` if the table has none."""
-        if name not in self.table.column_names:
+    def get_attribute(self, name: str) -> Attribute:
+        """Return the attribute that `name` refers to, or raise ``InputError`` if there is none."""
+        if (declared_name := find_name(self.table.column_names, name)) is None:
             raise InputError(
                 f"There is no attribute {name!r}. Choose from {self.table.column_names[:50]}, or "
                 "add the column with with_features or update."
             )
-        return combine_chunks(self.table[name])
+        return Attribute(self.table.field(declared_name), combine_chunks(self.table[declared_name]))
+
+    def get_column(self, name: str) -> pa.Array:
+        """Return the values of the attribute `name`."""
+        return self.get_attribute(name).column
+
+    def declare_tags(self, name: str, separator: str) -> FeatureTable:
+        """Split the strings of the attribute `name` at `separator`, now and in later tables."""
+        old = self.get_attribute(name)
+        field = pa.field(old.field.name, TAGS, metadata={SEPARATOR_KEY: separator})
+        column = Attribute(field, pa.nulls(0, TAGS)).convert_column(old.column)
+        table = self.table.set_column(self.table.column_names.index(field.name), field, column)
+        return replace(self, table=table, text=tuple(n for n in self.text if n != field.name))
 
     def take_rows(self, codes: np.ndarray) -> FeatureTable:
         """Copy the rows `codes`, renumbered from 0. The code -1 gives a null, added row."""
@@ -84,15 +97,50 @@ class FeatureTable:
         row_count = len(self.has_row)
         sources, has_row = np.arange(row_count), self.has_row.copy()
         sources[codes], has_row[codes] = row_count + np.arange(len(codes)), True
-        columns = dict(zip(self.table.column_names, self.table.columns))
+        names = self.table.column_names
+        fields, columns = dict(zip(names, self.table.schema)), dict(zip(names, self.table.columns))
         for name, values in zip(rows.column_names, rows.columns):
-            old = combine_chunks(columns.get(name, pa.nulls(row_count)))
-            parts = _cast_to_common_type(name, old, combine_chunks(values))
-            columns[name] = pa.concat_arrays(parts).take(sources)
-        table, encoding = pa.table(columns), self.encoding
+            name = find_name(names, name) or name
+            old, new = self._convert_column(name, combine_chunks(values))
+            fields[name] = fields.get(name, pa.field(name, new.type)).with_type(new.type)
+            columns[name] = pa.concat_arrays([old, new]).take(sources)
+        table = pa.table(list(columns.values()), schema=pa.schema(fields.values()))
+        encoding = self.encoding
         if encoding.encoders and len(codes):
             encoding = encoding.append_rows(table.take(codes)).take_rows(sources)
         return replace(self, table=table, has_row=has_row, encoding=encoding)
+
+    def _convert_column(self, name: str, values: pa.Array) -> tuple[pa.Array, pa.Array]:
+        """Return the current column `name` and the new `values`, both in the declared type."""
+        if not self._is_declared(name):
+            values = infer_column(values)
+            return pa.nulls(len(self.has_row), values.type), values
+        attribute = self.get_attribute(name)
+        if name in self.text and attribute.kind != TEXT:  # The column has had no value yet.
+            attribute = Attribute(pa.field(name, TEXT), pa.nulls(len(self.has_row), TEXT))
+        values = attribute.convert_column(values)
+        try:
+            return attribute.column.cast(values.type), values
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"The attribute {name!r} holds integers that a float cannot represent, but the new "
+                f"table has floats, in {values.drop_null()[:3].to_pylist()}. Pass integers."
+            ) from None
+
+    def _is_declared(self, name: str) -> bool:
+        """Return whether a value, an option or an encoder has fixed the type of column `name`."""
+        if name not in self.table.column_names:
+            return False
+        return (
+            self.table[name].null_count < len(self.has_row)
+            or name in self.text
+            or bool(self.table.field(name).metadata)
+            or any(
+                name
+                in (encoder.columns if isinstance(encoder, VectorEncoder) else [encoder.column])
+                for encoder in self.encoding.encoders
+            )
+        )
 
 
 class Features(NamedTuple):
@@ -110,36 +158,3 @@ class Features(NamedTuple):
 
 
 NO_FEATURES = Features()
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
-
-
-def _cast_to_common_type(name: str, old: pa.Array, new: pa.Array) -> list[pa.Array]:
-    """Convert `new` to the type of `old`, or else both to float64, without changing a value."""
-    if old.type == new.type:
-        return [old, new]
-    if new.null_count == len(new):
-        return [old, pa.nulls(len(new), old.type)]
-    if old.null_count == len(old):
-        return [pa.nulls(len(old), new.type), new]
-    if old.type == TEXT and not pa.types.is_nested(new.type):
-        return [old, as_text(new)]
-    if old.type == TAGS and not pa.types.is_nested(new.type):
-        return [old, pa.array([tag and [tag] for tag in as_text(new).to_pylist()], TAGS)]
-    if is_number(new.type) and old.type == pa.bool_():
-        if pc.all(pc.is_in(new.drop_null().cast(pa.float64()), pa.array([0.0, 1.0]))).as_py():
-            return [old, new.cast(old.type)]
-    elif is_number(old.type) and is_number(new.type):
-        for kind in (old.type, pa.float64())[old.type == pa.float32() :]:
-            try:
-                return [old.cast(kind), new.cast(kind)]
-            except pa.ArrowInvalid:
-                continue
-    elif pa.types.is_timestamp(old.type) and pa.types.is_timestamp(new.type):
-        return [old, new.cast(old.type)]
-    raise InputError(
-        f"The attribute {name!r} holds values such as {old.drop_null()[0].as_py()!r:.60}, but the "
-        f"new table has {new.drop_null()[0].as_py()!r:.60}. Convert the column to the same type."
-    )

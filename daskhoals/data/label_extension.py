@@ -17,6 +17,7 @@ from daskhoals.data.label_encoding import (
 )
 from daskhoals.data.partitions import PartitionedCollection
 from daskhoals.data.vocabulary import Vocabulary
+from daskhoals.errors import InputError
 from daskhoals.execution.local_executor import LocalExecutor
 from daskhoals.kernels import block_construction
 from daskhoals.kernels.cells import Cells
@@ -54,6 +55,23 @@ def extend_labels(vocabulary: Vocabulary, ids: pd.Index) -> ExtendedLabels:
     label_codes, new_codes = (mapping.modes[0] for mapping in mappings)
     id_codes[~is_new], id_codes[is_new] = label_codes[id_codes[~is_new]], new_codes
     return ExtendedLabels(to_index(space.labels[0], str(labels.name)), label_codes, id_codes)
+
+
+def check_id_type(vocabulary: Vocabulary, ids: pd.Index, parameter: str) -> None:
+    """Raise ``InputError`` if adding `ids` would change the type of a model's numeric labels."""
+    labels = vocabulary.labels
+    if labels.dtype.kind not in "iuf" or not len(labels) or ids.dtype == labels.dtype:
+        return
+    new_ids = ids[vocabulary.get_codes(ids) < 0]
+    extended = extend_labels(Vocabulary(labels[[0, -1]]), new_ids).labels
+    if extended.dtype.kind not in ("f" if labels.dtype.kind == "f" else "iu"):
+        is_integer = new_ids.astype(str).str.fullmatch(r"0|-?[1-9]\d{0,17}")
+        example = new_ids[[is_integer.argmin()]].item()
+        raise InputError(
+            f"{parameter} has the {labels.name!r} {example!r}, but the model's IDs are numbers "
+            f"such as {labels[:1].item()!r}, and adding it would change the type of all. Drop "
+            f"its rows, or fit again with the column {labels.name!r} as strings."
+        )
 
 
 def invert_codes(codes: np.ndarray, code_count: int) -> np.ndarray:

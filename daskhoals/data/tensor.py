@@ -147,21 +147,30 @@ class Tensor:
         return self.features.items
 
     def with_features(
-        self, items: object = None, users: object = None, text: str | Sequence[str] = ()
+        self,
+        items: object = None,
+        users: object = None,
+        text: str | Sequence[str] = (),
+        tags: Mapping[str, str] | None = None,
     ) -> Tensor:
         """Attach tables that describe the items, the users or both.
 
         Splits and selections keep the tables. A second call adds rows and columns, and overwrites
-        the values that it has.
+        the values that it has. The first table with values in a column declares its name and type,
+        to which later tables and filters are converted.
 
         Parameters
         ----------
         items, users : DataFrame or pyarrow.Table, optional
-            A pandas, Dask, polars or Arrow table with one row per ID. The IDs are in the column or
-            the index that has the name of the mode. The other columns can hold categories,
-            Booleans, numbers, times, lists of tags, embeddings or free text, with missing values.
+            A pandas, Dask, polars or Arrow table. The IDs are in the column or the index that has
+            the name of the mode, and the rows of one ID are merged. The other columns can hold
+            categories, Booleans, numbers, times, lists of tags, embeddings or free text, with
+            missing values.
         text : str or list of str, default ()
             The columns that hold free text. Each value of another string column is one category.
+        tags : mapping of str to str, optional
+            The separator of each column that holds several tags in one string, as in
+            ``{"genres": "|"}``. It also applies to later updates.
 
         Returns
         -------
@@ -171,8 +180,8 @@ class Tensor:
         Raises
         ------
         InputError
-            If a table lacks the ID column or has a duplicate or missing ID, or a name in `text` is
-            not a column of strings.
+            If a table lacks the ID column, has a missing ID or conflicting values for one ID, or
+            its IDs do not match those of the events, or `text` or `tags` names an invalid column.
 
         Examples
         --------
@@ -182,7 +191,7 @@ class Tensor:
         >>> dh.from_dataframe(events).with_features(items=catalog).shape
         (2, 3)
         """
-        labels, bounds, events, features = attach_features(self, users, items, as_list(text))
+        labels, bounds, events, features = attach_features(self, users, items, as_list(text), tags)
         return Tensor(self.schema, labels, self.combinations, bounds, events, features)
 
     def to_delayed(self) -> list[Delayed]:

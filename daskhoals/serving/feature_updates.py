@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from daskhoals.data import Tensor
+from daskhoals.data.feature_ids import match_table_ids
 from daskhoals.data.feature_rows import read_feature_rows
 from daskhoals.data.feature_table import FeatureTable
-from daskhoals.data.label_extension import ExtendedLabels, extend_labels, invert_codes, recode_items
+from daskhoals.data.label_extension import ExtendedLabels, invert_codes, recode_items
 from daskhoals.kernels.block_construction import translate_codes
 from daskhoals.kernels.item_lists import take_users
 from daskhoals.serving.content_exposure import limit_exposure
@@ -32,11 +33,8 @@ def attach_feature_tables(model: FittedModel, tensor: Tensor) -> FittedModel:
 def assign_item_features(model: FittedModel, table: Table) -> FittedModel:
     """Return a model with the item attributes in `table`, and with any new items."""
     rows = read_feature_rows(table, model.schema.item, "item_features", model.item_ids.legacy)
-    extended = extend_labels(model.item_ids, rows.ids)
-    if extended.labels.dtype != model.item_ids.labels.dtype:
-        model = (
-            model.to_compact_model()
-        )  # The order of the items changes, and so that of all cells.
+    is_first = model.item_features is None
+    extended = match_table_ids(model.item_ids, rows.ids, "item_features", is_first, is_update=True)
     if len(extended.labels) > model.n_items:
         model = add_items(model, extended)
     model = replace(model, item_features=_assign_rows(model.item_features, extended, rows.table))
@@ -47,7 +45,8 @@ def assign_item_features(model: FittedModel, table: Table) -> FittedModel:
 def assign_user_features(model: FittedModel, table: Table) -> FittedModel:
     """Return a model with the user attributes in `table`, and with any new users."""
     rows = read_feature_rows(table, model.schema.user, "user_features", model.user_ids.legacy)
-    extended = extend_labels(model.user_ids, rows.ids)
+    is_first = model.user_features is None
+    extended = match_table_ids(model.user_ids, rows.ids, "user_features", is_first, is_update=True)
     if len(extended.labels) > model.n_users:
         model = _add_users(model, extended)
     return replace(model, user_features=_assign_rows(model.user_features, extended, rows.table))

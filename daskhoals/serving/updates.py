@@ -10,6 +10,8 @@ import numpy as np
 
 from daskhoals.als.incremental_update import refit_affected_rows
 from daskhoals.data import Tensor
+from daskhoals.data.feature_erasure import erase_other_rows
+from daskhoals.data.label_extension import check_id_type
 from daskhoals.data.reindexing import MergedLabels, merge_cells, merge_labels
 from daskhoals.kernels.block_construction import count_codes, filter_cells, translate_codes
 from daskhoals.kernels.cells import Cells
@@ -50,6 +52,8 @@ def prepare_item_features(model: FittedModel) -> FittedModel:
 def _rebuild_model(model: FittedModel, batch: EventBatch) -> FittedModel:
     """Return a copy of `model` that includes `batch`."""
     old = model.require_history("An update")
+    for mode, vocabulary in zip(model.dims, (model.user_ids, model.item_ids)):
+        check_id_type(vocabulary, batch.tensor.labels[mode], "events")
     merged = merge_labels(model.labels, model.combinations, batch.tensor)
     sizes = [len(labels) for labels in merged.labels.values()]
     cells = _merge_history(batch.apply_decay(old), batch.cells, merged, sizes[0])
@@ -198,7 +202,8 @@ def remove_users(model: FittedModel, users: Ids) -> FittedModel:
         trends=model.trends and model.trends.remove_users(model.cells, drop_mask),
         labels=model.labels | {model.schema.user: model.user_ids.labels.take(remaining_codes)},
         user_counts=model.user_counts[remaining_codes],
-        user_features=model.user_features and model.user_features.take_rows(remaining_codes),
+        user_features=model.user_features
+        and erase_other_rows(model.user_features, remaining_codes),
         decomposition=decomposition._replace(
             users=decomposition.users.take(remaining_codes, axis=0),
             biases=biases and biases._replace(users=biases.users[remaining_codes]),

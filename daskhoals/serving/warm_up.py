@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from daskhoals.data.feature_encoding import VECTOR
+from daskhoals.data.feature_types import VECTOR
 from daskhoals.kernels.item_lists import slice_users
 from daskhoals.serving import related, similarity
 from daskhoals.serving.attributes import get_attribute

@@ -123,11 +123,6 @@ def test_invalid_tables_are_rejected(arguments, message):
         read_events().with_features(**arguments)
 
 
-def test_a_table_without_any_matching_id_warns():
-    with pytest.warns(UserWarning, match="No ID of items"):
-        read_events().with_features(CATALOG.assign(item=["a", "b", "c"]))
-
-
 @pytest.mark.parametrize("keep_history", [True, False])
 def test_update_changes_only_the_given_values_and_is_saved(keep_history, tmp_path):
     tensor = read_events().with_features(CATALOG)

@@ -156,7 +156,7 @@ def test_a_failed_update_leaves_the_overlay_unchanged(model_and_batches):
     pd.testing.assert_frame_equal(model.recommend([0, 7, 41]), before)
 
 
-@pytest.mark.parametrize("change", [{"user": "a"}, {"item": "a"}, {"action": "share"}])
+@pytest.mark.parametrize("change", [{"user": 2**63}, {"item": 2**63}, {"action": "share"}])
 def test_a_new_id_type_or_level_keeps_earlier_updates(model_and_batches, change):
     model, batches = model_and_batches
     cell_count = model.update(batches[0]).model_.combination_counts.sum()

@@ -55,7 +55,7 @@ def test_new_ids_that_sort_first_preserve_existing_rows():
     assert sorted(lists["user"] + lists["item"]) == ["ta", "tc", "uc", "va", "vb"]
 
 
-@pytest.mark.parametrize(("added", "labels"), [("9", [9, 10]), ("x", ["10", "9", "x"])])
+@pytest.mark.parametrize(("added", "labels"), [("9", [9, 10]), ("8", [8, 9, 10])])
 def test_update_matches_ids_by_normalized_string(added, labels):
     model = RandomRecommender().fit(
         dh.from_dataframe(pd.DataFrame({"user": [9, 10], "item": [*"ab"]}))
