@@ -14,6 +14,7 @@ from daskhoals.serving import (
 )
 from daskhoals.serving.filters import Filters
 from daskhoals.serving.type_aliases import (
+    BoostSpec,
     ContextSpec,
     ExcludeSpec,
     FloorSpec,
@@ -44,6 +45,12 @@ class ListMixin(FittedStateMixin):
         where: WhereSpec = None,
         max_per: LimitSpec = None,
         diversity: float = 0,
+        *,
+        only: ExcludeSpec = None,
+        where_not: WhereSpec = None,
+        boost: BoostSpec = None,
+        temperature: float | None = None,
+        seed: int | None = 0,
     ) -> pd.DataFrame:
         """Recommend the highest-scoring items to each user.
 
@@ -53,19 +60,20 @@ class ListMixin(FittedStateMixin):
             User IDs, or a DataFrame with one request per row, whose context columns override
             `context`. An unknown user receives the most popular items in the context.
         $n $context $exclude $banned $items $floor $where $max_per $diversity
+        $only $where_not $boost $temperature $seed
 
         Returns
         -------
         pandas.DataFrame
             One row per recommendation, in request order, with the request's columns, the item
             column, ``score``, ``rank`` (starting at 1) and ``cold``. ``cold`` is True for a user
-            who is unknown or has no positive feedback.
+            who is unknown or has no positive feedback. `temperature` adds ``propensity``.
 
         Raises
         ------
         InputError
             If the estimator is not fitted, an argument is invalid, a context level is unknown, or
-            `exclude` is not None and the model was fitted with ``keep_history=False``.
+            the model was fitted with ``keep_history=False`` and `exclude` or `only` is not None.
 
         See Also
         --------
@@ -84,7 +92,19 @@ class ListMixin(FittedStateMixin):
         """
         model = self._serving_model
         filters = Filters.from_arguments(
-            model, exclude, banned, items, floor, where, max_per, diversity
+            model,
+            exclude,
+            banned,
+            items,
+            floor,
+            where,
+            max_per,
+            diversity,
+            only,
+            where_not,
+            boost,
+            temperature,
+            seed,
         )
         return recommend.recommend(model, users, n, context, filters)
 
@@ -100,6 +120,12 @@ class ListMixin(FittedStateMixin):
         where: WhereSpec = None,
         max_per: LimitSpec = None,
         diversity: float = 0,
+        *,
+        only: ExcludeSpec = None,
+        where_not: WhereSpec = None,
+        boost: BoostSpec = None,
+        temperature: float | None = None,
+        seed: int | None = 0,
     ) -> "dd.DataFrame":
         """Recommend items to every user, as a lazy Dask DataFrame.
 
@@ -109,6 +135,7 @@ class ListMixin(FittedStateMixin):
         Parameters
         ----------
         $n $context $exclude $banned $items $floor $where $max_per $diversity
+        $only $where_not $boost $temperature $seed
 
         Returns
         -------
@@ -119,7 +146,7 @@ class ListMixin(FittedStateMixin):
         ------
         InputError
             If the estimator is not fitted, an argument is invalid, a context level is unknown, or
-            `exclude` is not None and the model was fitted with ``keep_history=False``.
+            the model was fitted with ``keep_history=False`` and `exclude` or `only` is not None.
 
         Examples
         --------
@@ -135,7 +162,21 @@ class ListMixin(FittedStateMixin):
             model,
             n,
             context,
-            Filters.from_arguments(model, exclude, banned, items, floor, where, max_per, diversity),
+            Filters.from_arguments(
+                model,
+                exclude,
+                banned,
+                items,
+                floor,
+                where,
+                max_per,
+                diversity,
+                only,
+                where_not,
+                boost,
+                temperature,
+                seed,
+            ),
         )
 
     @document_parameters
@@ -152,6 +193,12 @@ class ListMixin(FittedStateMixin):
         where: WhereSpec = None,
         max_per: LimitSpec = None,
         diversity: float = 0,
+        *,
+        only: ExcludeSpec = None,
+        where_not: WhereSpec = None,
+        boost: BoostSpec = None,
+        temperature: float | None = None,
+        seed: int | None = 0,
     ) -> pd.DataFrame:
         """Recommend items from events that are not in the model, without changing it.
 
@@ -167,6 +214,7 @@ class ListMixin(FittedStateMixin):
         join : bool, default True
             Whether to add the stored history of a known user to `events`.
         $where $max_per $diversity
+        $only $where_not $boost $temperature $seed
 
         Returns
         -------
@@ -190,7 +238,19 @@ class ListMixin(FittedStateMixin):
         """
         model = self._serving_model
         filters = Filters.from_arguments(
-            model, exclude, banned, items, floor, where, max_per, diversity
+            model,
+            exclude,
+            banned,
+            items,
+            floor,
+            where,
+            max_per,
+            diversity,
+            only,
+            where_not,
+            boost,
+            temperature,
+            seed,
         )
         return fold_in.recommend_from(model, events, n, context, filters, join)
 
@@ -203,6 +263,8 @@ class ListMixin(FittedStateMixin):
         exclude: ExcludeSpec = "context",
         among: Ids | None = None,
         favor_active: bool = True,
+        *,
+        max_per_user: int | None = None,
     ) -> pd.DataFrame:
         """Find the users who are most likely to act on each item.
 
@@ -222,6 +284,10 @@ class ListMixin(FittedStateMixin):
             Whether to raise the scores of users with many recent events, and lower those of users
             who have left. It applies if the model keeps a history with times. With False, the
             scores are those of `predict`.
+        max_per_user : int, optional
+            Maximum number of `items` for which one user is listed. Pairs are accepted in
+            descending order of score, and an item gets its next best user instead of one who is
+            at the limit.
 
         Returns
         -------
@@ -244,5 +310,5 @@ class ListMixin(FittedStateMixin):
         ['item', 'user', 'score', 'rank']
         """
         return audience.find_likeliest_users(
-            self._model, items, n, context, exclude, among, favor_active
+            self._model, items, n, context, exclude, among, favor_active, max_per_user
         )

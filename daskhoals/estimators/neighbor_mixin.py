@@ -5,7 +5,7 @@ import pandas as pd
 from daskhoals.estimators.fitted_state import FittedStateMixin
 from daskhoals.estimators.parameter_docs import document_parameters
 from daskhoals.serving import related, similarity
-from daskhoals.serving.attributes import match_items
+from daskhoals.serving.filters import mask_neighbor_items
 from daskhoals.serving.type_aliases import ContextSpec, Ids, WhereSpec
 
 
@@ -21,6 +21,8 @@ class NeighborMixin(FittedStateMixin):
         *,
         shrink: bool = True,
         where: WhereSpec = None,
+        where_not: WhereSpec = None,
+        banned: Ids | None = None,
     ) -> pd.DataFrame:
         """Find the most similar items, which are substitutes, by the cosine of the item factors.
 
@@ -35,7 +37,9 @@ class NeighborMixin(FittedStateMixin):
         shrink : bool, default True
             Whether to shrink a cosine toward 0 if the neighbor has few users, or few in common with
             the query item. Plain cosines often rank items with one or two users first.
-        $where
+        $where $where_not
+        banned : scalar or array-like, optional
+            Item IDs that must not be listed.
 
         Returns
         -------
@@ -56,9 +60,8 @@ class NeighborMixin(FittedStateMixin):
         ['item', 'similar', 'score', 'rank']
         """
         model = self._model
-        return similarity.find_similar_items(
-            model, items, n, among, shrink, match_items(model, where)
-        )
+        allowed = mask_neighbor_items(model, among, banned, where, where_not)
+        return similarity.find_similar_items(model, items, n, allowed, shrink)
 
     @document_parameters
     def related_items(
@@ -68,6 +71,9 @@ class NeighborMixin(FittedStateMixin):
         context: ContextSpec = None,
         among: Ids | None = None,
         where: WhereSpec = None,
+        *,
+        where_not: WhereSpec = None,
+        banned: Ids | None = None,
     ) -> pd.DataFrame:
         """Find the items that go with each item, such as those that are bought together.
 
@@ -86,7 +92,9 @@ class NeighborMixin(FittedStateMixin):
             all contexts count.
         among : array-like, optional
             Candidate item IDs. Defaults to all items.
-        $where
+        $where $where_not
+        banned : scalar or array-like, optional
+            Item IDs that must not be listed.
 
         Returns
         -------
@@ -108,11 +116,12 @@ class NeighborMixin(FittedStateMixin):
         ['item', 'related', 'score', 'rank']
         """
         model = self._model
-        return related.find_related_items(
-            model, items, n, context, among, match_items(model, where)
-        )
+        allowed = mask_neighbor_items(model, among, banned, where, where_not)
+        return related.find_related_items(model, items, n, context, allowed)
 
-    def similar_users(self, users: Ids, n: int = 10, among: Ids | None = None) -> pd.DataFrame:
+    def similar_users(
+        self, users: Ids, n: int = 10, among: Ids | None = None, *, banned: Ids | None = None
+    ) -> pd.DataFrame:
         """Find the most similar users by cosine similarity of the user factors.
 
         Parameters
@@ -123,6 +132,8 @@ class NeighborMixin(FittedStateMixin):
             Maximum number of neighbors per user. The query user is excluded.
         among : array-like, optional
             Candidate user IDs. Defaults to all users with interactions.
+        banned : scalar or array-like, optional
+            User IDs that must not be listed.
 
         Returns
         -------
@@ -142,7 +153,7 @@ class NeighborMixin(FittedStateMixin):
         >>> model.similar_users(0, n=3).columns.tolist()
         ['user', 'similar', 'score', 'rank']
         """
-        return similarity.find_similar_users(self._model, users, n, among)
+        return similarity.find_similar_users(self._model, users, n, among, banned)
 
     def similar_levels(self, mode: str, levels: Ids | None = None, n: int = 10) -> pd.DataFrame:
         """Find the most similar levels of a context mode.

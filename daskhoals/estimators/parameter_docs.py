@@ -30,4 +30,19 @@ max_per : dict, optional
 diversity : float, default 0
     From 0 to 1, the weight of a penalty on an item's similarity to the items above it in
     the list. It changes the selection and the order of the items, but not their scores.
+only : {"context", "all"} or dict, optional
+    Restricts each user's candidates to the seen items that the same value of `exclude` would
+    remove, as in ``{"action": "buy"}`` for a list of items to buy again. It overrides `exclude`.
+where_not : dict, optional
+    Conditions in the form of `where`. An item that meets any of them is excluded.
+boost : Series, dict or str, optional
+    A positive number for each item ID, or the name of a numeric item attribute. A missing value
+    means 1. After the filters, items are ordered by ``rank / boost``, and the better rank wins a
+    tie. The scores are unchanged.
+temperature : float, optional
+    Draws each position from those of the best ``max(100, n)`` items that remain, with probability
+    proportional to ``(boost / rank) ** (1 / temperature)``. The column ``propensity`` holds that
+    probability. With 0, the list is not random.
+seed : int or None, default 0
+    With the user's ID, it determines the draws of `temperature`. None gives new draws in each call.
 """)

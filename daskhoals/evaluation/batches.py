@@ -59,6 +59,8 @@ class QueryBatch(NamedTuple):
     relevant, banned, candidates : CsrMatrix
         The relevant, banned and candidate items of each query. `banned` is None if there are none,
         and `candidates` is None if all queries share the candidates of their ranker.
+    user_ids : (n_queries,) array or None
+        The ID of each query's user, if the lists are drawn at random.
     """
 
     sources: list[RankingSource]
@@ -67,11 +69,17 @@ class QueryBatch(NamedTuple):
     relevant: CsrMatrix
     banned: CsrMatrix | None
     candidates: CsrMatrix | None = None
+    user_ids: np.ndarray | None = None
 
     @property
     def n_items(self) -> int:
         """The number of items in the model."""
-        return len(self.sources[0].ranker.candidates)
+        return len(self.first_ranker.candidates)
+
+    @property
+    def first_ranker(self) -> Ranker:
+        """The ranker of the first source, whose rules and filters the others share."""
+        return self.sources[0].ranker
 
     def take_queries(self, rows: np.ndarray) -> QueryBatch:
         """Return the queries with the distinct, ascending indices `rows`."""
@@ -84,13 +92,14 @@ class QueryBatch(NamedTuple):
             self.relevant.take_rows(rows),
             self.banned and self.banned.take_rows(rows),
             self.candidates and self.candidates.take_rows(rows),
+            None if self.user_ids is None else self.user_ids[rows],
         )
 
-    def get_excluded_items(self) -> CsrMatrix:
-        """Return the seen items that each query's ranker excludes."""
+    def get_seen_items(self) -> CsrMatrix:
+        """Return the seen items that each query's ranker excludes or, with ``only``, requires."""
         return stack_rows(
             [
-                ranker.get_excluded_items(users, self.user_codes[rows])
+                ranker.get_seen_items(users, self.user_codes[rows])
                 for ranker, users, rows in self._iterate_sources()
             ]
         )
@@ -104,11 +113,12 @@ class QueryBatch(NamedTuple):
                 n,
                 self.banned and self.banned.take_rows(rows),
                 candidates=self.candidates and self.candidates.take_rows(rows),
-            )
+                user_ids=() if self.user_ids is None else self.user_ids[rows],
+            )[:2]
             for ranker, users, rows in self._iterate_sources()
         ]
         items, scores = map(np.concatenate, zip(*lists))
-        if self.sources[0].ranker.rules is not None:  # The rules fix the order, even of ties.
+        if self.first_ranker.rules is not None:  # The rules fix the order, even of ties.
             scores[:] = -np.arange(scores.shape[1])
         return items, scores
 
@@ -145,9 +155,10 @@ def build_single_context_part(
     # Only these users are sent to the worker, and their cells only if the scores read them.
     biases = None if users.biases is None else users.biases[codes]
     summaries = None if users.history_summaries is None else users.history_summaries[codes]
-    cells = take_users(users.cells, codes) if users.cells and model.scores_need_cells else None
+    needs_cells = model.scores_need_cells or ranker.inverts_exclusion
+    cells = take_users(users.cells, codes) if users.cells and needs_cells else None
     source = RankingSource(
-        ranker._replace(excluded_combinations=None),
+        ranker if ranker.inverts_exclusion else ranker._replace(excluded_combinations=None),
         UserData(
             users.rows[codes],
             biases,

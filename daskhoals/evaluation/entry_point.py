@@ -26,6 +26,7 @@ from daskhoals.evaluation.test_set import AlignedTestSet, MetricSums, align_test
 from daskhoals.serving.inputs import is_table
 from daskhoals.serving.model import FittedModel
 from daskhoals.serving.type_aliases import (
+    BoostSpec,
     ContextSpec,
     ExcludeSpec,
     Ids,
@@ -60,6 +61,10 @@ def evaluate(
     where: WhereSpec = None,
     max_per: LimitSpec = None,
     diversity: float = 0,
+    only: ExcludeSpec = None,
+    where_not: WhereSpec = None,
+    boost: BoostSpec = None,
+    temperature: float | None = None,
 ) -> Evaluation:
     """Measure a fitted model, or another system's recommendations, on held-out events.
 
@@ -102,7 +107,7 @@ def evaluate(
     sample : int, optional
         The number of test users to draw at random. Defaults to all of them.
     seed : int, default 0
-        The random seed for `sample`.
+        The random seed for `sample` and `temperature`.
     protocol : {"catalogue", "paper"}, default "catalogue"
         ``"catalogue"`` ranks all items. ``"paper"`` computes the rank measure of the HOALS paper,
         which orders only a user's held-out items and gives tied items their best position.
@@ -121,6 +126,10 @@ def evaluate(
     diversity : float, default 0
         The weight of the similarity penalty, as in ``recommend``. Like `max_per`, it needs a model
         and rules out ``auc`` and ``rank``.
+    only, where_not : optional
+        Further filters, as in ``recommend``. Test cells that they remove are not misses.
+    boost, temperature : optional
+        As in ``recommend``. Like `max_per`, they need a model and rule out ``auc`` and ``rank``.
 
     Returns
     -------
@@ -140,7 +149,20 @@ def evaluate(
     >>> list(dh.evaluate(model, test, k=[5, 10], metrics="ndcg"))
     ['ndcg@5', 'ndcg@10']
     """
-    rules = EvaluationRules(exclude, banned, items, threshold, where, max_per, diversity)
+    rules = EvaluationRules(
+        exclude,
+        banned,
+        items,
+        threshold,
+        where,
+        max_per,
+        diversity,
+        only,
+        where_not,
+        boost,
+        temperature,
+        seed,
+    )
     _check_arguments(rules, unseen, sample, seed, protocol)
     is_all = isinstance(metrics, str) and metrics == "all"
     if isinstance(model, Recommender):
@@ -157,9 +179,9 @@ def evaluate(
             TOP_N_METRICS if metrics is None else metrics, k, True, protocol
         )
         external_lists.check_list_metrics(selected_metrics)
-        if max_per or diversity:
+        if names := rules.get_list_rule_names():
             raise InputError(
-                "max_per and diversity select lists from a model's full ranking. Omit them for a "
+                f"The arguments {names} select lists from a model's full ranking. Omit them for a "
                 "table of recommendations, or apply them when you compute it."
             )
         if train is None:
@@ -168,6 +190,8 @@ def evaluate(
                     "The metrics novelty and diversity need the training events. Pass them as "
                     "train=."
                 )
+            if only is not None:
+                raise InputError(f"only={only!r} needs the training events. Pass them as train=.")
             if exclude not in ("context", None) or unseen == "skip":
                 raise InputError(
                     f"exclude={exclude!r} with unseen={unseen!r} needs the training events. "
@@ -221,13 +245,20 @@ def _check_arguments(
         check_number("threshold", rules.threshold, minimum=-math.inf)
     if rules.diversity is not None:
         check_number("diversity", rules.diversity, 0, 1)
-    optional_rules = rules.banned, rules.items, rules.threshold, rules.where, rules.max_per
+    optional_rules = (
+        rules.banned,
+        rules.items,
+        rules.threshold,
+        rules.where,
+        rules.only,
+        rules.where_not,
+    )
     if protocol == "paper" and (
-        rules.diversity or any(rule is not None for rule in optional_rules)
+        rules.get_list_rule_names() or any(rule is not None for rule in optional_rules)
     ):
         raise InputError(
-            "protocol='paper' orders all of a user's held-out items. Omit banned, items, "
-            "threshold, where, max_per and diversity, or use protocol='catalogue'."
+            "protocol='paper' orders all of a user's held-out items. Omit banned, the other "
+            "filters, the list rules and threshold, or use protocol='catalogue'."
         )
 
 
@@ -237,13 +268,13 @@ def _check_metrics(
     """Return the `metrics` that apply. Raise for any other, unless ``"all"`` requested it."""
     if get_list_length(metrics) and not is_all:
         model.require_history("Measuring novelty or diversity")
-    if not (rules.max_per or rules.diversity):
+    if not (rule_names := rules.get_list_rule_names()):
         return metrics
     names = [metric.name for metric in metrics if metric.kind in FULL_RANKING_METRICS]
     if names and not is_all:
         raise InputError(
-            f"The metrics {names} need a rank for every item, but max_per and diversity select "
-            f"only a list. Choose from {list(METRICS_WITH_CUTOFF)}."
+            f"The metrics {names} need a rank for every item, but the arguments {rule_names} "
+            f"select only a list. Choose from {list(METRICS_WITH_CUTOFF)}."
         )
     return tuple(metric for metric in metrics if metric.name not in names)
 

@@ -156,11 +156,14 @@ def score_lists(
     )
     if not len(users):
         return RankingScores([], {}, n_excluded)
-    excluded_keys = _find_seen_keys(model, test_set, users, combinations, rules.exclude)
-    if banned is not None:
-        excluded_keys = np.r_[excluded_keys, _compute_keys(banned.take_rows(users))]
+    seen_keys = _find_seen_keys(model, test_set, users, combinations, filters.exclude)
+    banned_keys = seen_keys[:0] if banned is None else _compute_keys(banned.take_rows(users))
+
+    def mask_eligible(keys: np.ndarray) -> np.ndarray:
+        return (np.isin(keys, seen_keys) == filters.inverts_exclusion) & ~np.isin(keys, banned_keys)
+
     relevant_keys = _compute_keys(relevant)
-    relevant_keys = relevant_keys[~np.isin(relevant_keys, excluded_keys)]
+    relevant_keys = relevant_keys[mask_eligible(relevant_keys)]
     queries, relevant_counts = np.unique(relevant_keys >> 32, return_counts=True)
 
     levels = {axis: test.combinations[combinations[queries], axis] for axis in lists.context_axes}
@@ -175,7 +178,7 @@ def score_lists(
         entries = entries[np.isin(listed_keys, candidates.compute_keys())]
     entries["item"] = listed_codes[entries["item"]]
     entries["key"] = entries["query"].to_numpy() << 32 | entries["item"].to_numpy()
-    entries = entries[is_allowed[entries["item"]] & ~entries["key"].isin(excluded_keys)]
+    entries = entries[is_allowed[entries["item"]] & mask_eligible(entries["key"].to_numpy())]
     entries = entries.sort_values("order", kind="stable").drop_duplicates("key").set_index("key")
     orders = entries.groupby("query")["order"]
     above = orders.rank(method="min") - 1

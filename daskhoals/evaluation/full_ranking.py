@@ -31,7 +31,7 @@ from daskhoals.serving.inputs import as_frame, as_ids, build_id_mask, is_table
 from daskhoals.serving.lazy_scatter import LazyScatter
 from daskhoals.serving.model import FittedModel
 from daskhoals.serving.recommend import check_exclusion_history
-from daskhoals.serving.type_aliases import ExcludeSpec, Ids, LimitSpec, Table, WhereSpec
+from daskhoals.serving.type_aliases import BoostSpec, ExcludeSpec, Ids, LimitSpec, Table, WhereSpec
 
 # Each context costs one ranker and one search. Above this count, the contexts share a search.
 MAX_SEPARATE_CONTEXTS = 16
@@ -60,6 +60,21 @@ class EvaluationRules(NamedTuple):
     where: WhereSpec = None
     max_per: LimitSpec = None
     diversity: float = 0
+    only: ExcludeSpec = None
+    where_not: WhereSpec = None
+    boost: BoostSpec = None
+    temperature: float | None = None
+    seed: int = 0
+
+    def get_list_rule_names(self) -> list[str]:
+        """Return the names of the given arguments that select a list from a full ranking."""
+        is_given = {
+            "max_per": bool(self.max_per),
+            "diversity": bool(self.diversity),
+            "boost": self.boost is not None,
+            "temperature": self.temperature is not None,
+        }
+        return [name for name in is_given if is_given[name]]
 
 
 class ParsedRules(NamedTuple):
@@ -95,9 +110,10 @@ def score_full_ranking(
     model: FittedModel, test_set: AlignedTestSet, metrics: Sequence[Metric], rules: EvaluationRules
 ) -> RankingScores:
     """Compute the ranking `metrics` of every query, in parallel tasks."""
-    check_exclusion_history(model, rules.exclude)
     filters, banned, *_ = parsed_rules = parse_rules(model, test_set.test, rules)
-    candidates = filters.get_candidate_items(model, test_set.test.labels[test_set.test.dims[0]])
+    check_exclusion_history(model, filters.exclude)
+    user_ids = test_set.test.labels[test_set.test.dims[0]]
+    candidates = filters.get_candidate_items(model, user_ids)
     users, combinations, relevant, n_excluded = find_relevant_items(
         test_set, parsed_rules, rules.threshold
     )
@@ -105,7 +121,7 @@ def score_full_ranking(
         return RankingScores([], {}, n_excluded)
     codes = test_set.users[users]
     levels = test_set.levels[combinations]
-    groups = _group_queries(model, test_set.context, codes, levels)
+    groups = _group_queries(model, test_set.context, codes, levels, filters.inverts_exclusion)
 
     def build_batch(task_groups: list[QueryGroup], is_distributed: bool) -> QueryBatch:
         parts = [
@@ -115,12 +131,15 @@ def score_full_ranking(
             for context, rows in task_groups
         ]
         order = np.concatenate([group.rows for group in task_groups])
-        return concatenate_parts(
+        batch = concatenate_parts(
             parts,
             relevant.take_rows(order),
             banned and banned.take_rows(users[order]),
             candidates and candidates.take_rows(users[order]),
         )
+        if rules.temperature is None:
+            return batch
+        return batch._replace(user_ids=user_ids[users[order]].to_numpy())
 
     # Building a ranker on the client raises argument errors directly, and caches the popularity
     # counts before several threads need them.
@@ -182,12 +201,12 @@ def parse_rules(model: FittedModel, test: Tensor, rules: EvaluationRules) -> Par
     elif banned is not None and not is_table(banned):
         banned = as_ids(banned, "banned")
         allowed &= ~build_id_mask(item_ids, banned, "banned")
-    if (matches := match_items(model, rules.where)) is not None:
+    if (matches := match_items(model, rules.where, rules.where_not)) is not None:
         codes = look_up_codes(model.item_ids, item_ids.labels)
         allowed &= matches[codes] & (codes >= 0)
-    filters = Filters.from_arguments(
-        model, rules.exclude, banned, items, None, rules.where, rules.max_per, rules.diversity
-    )
+    options = rules._asdict() | {"banned": banned, "items": items, "floor": None}
+    del options["threshold"]
+    filters = Filters.from_arguments(model, **options)
     return ParsedRules(
         filters,
         banned_items or filters.get_banned_items(model, user_ids),
@@ -244,7 +263,11 @@ def find_relevant_items(
 
 
 def _group_queries(
-    model: FittedModel, context: Context | None, codes: np.ndarray, levels: np.ndarray
+    model: FittedModel,
+    context: Context | None,
+    codes: np.ndarray,
+    levels: np.ndarray,
+    needs_cells: bool,
 ) -> list[QueryGroup]:
     """Group the queries by context.
 
@@ -253,7 +276,8 @@ def _group_queries(
     if context is not None:
         return [QueryGroup(context, np.arange(len(codes)))]
     groups = list(map(QueryGroup._make, model.contexts.group_rows(levels)))
-    if len(groups) <= MAX_SEPARATE_CONTEXTS or not model.is_personalized or model.scores_need_cells:
+    needs_cells = needs_cells or model.scores_need_cells
+    if len(groups) <= MAX_SEPARATE_CONTEXTS or not model.is_personalized or needs_cells:
         return groups
     order = np.concatenate([rows for _, rows in groups])
     is_cold = model.users.is_cold(codes)

@@ -9,7 +9,7 @@ from daskhoals.evaluation import rank_kernels
 from daskhoals.evaluation.batches import QueryBatch
 from daskhoals.evaluation.list_metrics import get_list_length
 from daskhoals.evaluation.metrics import FULL_RANKING_METRICS, LIST_METRICS, Metric
-from daskhoals.kernels.csr import locate_rows
+from daskhoals.kernels.csr import CsrMatrix, locate_rows
 from daskhoals.kernels.jit import require_contiguous
 
 # These bound a task's memory: the entries of top-n lists (2 MB with their scores), and the
@@ -76,13 +76,14 @@ def _split_into_chunks(rows: np.ndarray, size: int) -> list[np.ndarray]:
 def _remove_excluded_items(batch: QueryBatch) -> tuple[QueryBatch, int]:
     """Remove the relevant items that the model may not recommend, and count them."""
     indptr, items = batch.relevant.indptr, batch.relevant.indices
-    is_excluded = np.zeros(len(items), bool)
-    for lists in batch.get_excluded_items(), batch.banned:
-        if lists is not None:
-            is_excluded |= rank_kernels.mark_common_items(
-                *map(require_contiguous, (indptr, items, lists.indptr, lists.indices)),
-                batch.n_items,
-            )
+
+    def mark_items(lists: CsrMatrix) -> np.ndarray:
+        arrays = map(require_contiguous, (indptr, items, lists.indptr, lists.indices))
+        return rank_kernels.mark_common_items(*arrays, batch.n_items)
+
+    is_excluded = mark_items(batch.get_seen_items()) != batch.first_ranker.inverts_exclusion
+    if batch.banned is not None:
+        is_excluded |= mark_items(batch.banned)
     entries = np.flatnonzero(~is_excluded)
     relevant = batch.relevant.take_entries(np.searchsorted(entries, indptr), entries)
     return batch._replace(relevant=relevant), len(items) - len(entries)
@@ -147,7 +148,8 @@ def _find_positions_in_lists(
     Returns the lists, and the `rows` in which a tie at `cutoff` may continue past the list's end.
     """
     subset = batch.take_queries(rows)
-    items, scores = subset.find_top_items(length)
+    # A list that rules select has no ties, and its draws can depend on its length.
+    items, scores = subset.find_top_items(cutoff if batch.first_ranker.rules else length)
     entries = locate_rows(positions.indptr, rows)[1]
     counts = rank_kernels.find_ranks_in_lists(
         items, scores, subset.relevant.indptr, subset.relevant.indices, batch.n_items

@@ -12,8 +12,9 @@ from daskhoals.serving.model import FittedModel
 from daskhoals.serving.recommend import check_exclusion_history
 from daskhoals.serving.results import build_result_frame
 from daskhoals.serving.retrieval import MAX_USERS_PER_CHUNK, counts_zeros
-from daskhoals.serving.similarity import build_candidate_mask, select_top
+from daskhoals.serving.similarity import build_candidate_mask
 from daskhoals.serving.type_aliases import ContextSpec, ExcludeSpec, Ids
+from daskhoals.serving.user_limits import select_audiences
 from daskhoals.validation import check_choice
 
 # The time-aware queries that are built at once, so that no copy of the user factor is needed.
@@ -33,6 +34,7 @@ def find_likeliest_users(
     exclude: ExcludeSpec,
     among: Ids | None,
     favor_active: bool,
+    max_per_user: int | None = None,
 ) -> pd.DataFrame:
     """Return the `n` users with the highest scores for each of `items`."""
     check_exclusion_history(model, exclude)
@@ -80,11 +82,12 @@ def find_likeliest_users(
         _add_rows(score_matrix, seen, query_codes)
         return score_matrix
 
-    top = select_top(
+    top = select_audiences(
         compute_scores,
         codes,
         build_candidate_mask(model.user_ids, users.has_interactions, among),
         n,
+        max_per_user,
     )
     return build_result_frame(
         {model.schema.item: ids}, model.schema.user, model.user_ids.labels, top

@@ -13,13 +13,20 @@ from daskhoals.data import Vocabulary
 from daskhoals.data.ids import normalize_id
 from daskhoals.errors import InputError
 from daskhoals.kernels.csr import CsrMatrix, build_from_pairs
-from daskhoals.serving.attributes import Condition, get_cached_array, match_conditions, parse_where
+from daskhoals.serving.attributes import (
+    Condition,
+    get_cached_array,
+    match_conditions,
+    match_items,
+    parse_where,
+)
 from daskhoals.serving.contexts import Context
 from daskhoals.serving.inputs import as_frame, build_id_mask, is_table
 from daskhoals.serving.list_rules import ListRules, parse_list_rules
 from daskhoals.serving.model import FittedModel
 from daskhoals.serving.retrieval import MinimumScore, Ranker
 from daskhoals.serving.type_aliases import (
+    BoostSpec,
     ExcludeSpec,
     FloorSpec,
     IdArray,
@@ -28,6 +35,7 @@ from daskhoals.serving.type_aliases import (
     Table,
     WhereSpec,
 )
+from daskhoals.validation import reject_argument
 
 
 class Filters(NamedTuple):
@@ -42,9 +50,11 @@ class Filters(NamedTuple):
     banned_pairs, candidate_pairs : pandas.DataFrame or None
         The user-item pairs that `banned` and `items` hold.
     rules : ListRules or None
-        The parsed `max_per` and `diversity`.
+        The parsed `boost`, `temperature`, `max_per` and `diversity`.
     cache_key : tuple of Condition
-        The conditions of `where` if they alone determine `allowed`. Otherwise it is empty.
+        The conditions of `where` and `where_not` if they alone determine `allowed`, or else empty.
+    inverts_exclusion : bool
+        Whether `exclude` is the argument `only`, whose seen items are a user's only candidates.
     """
 
     exclude: ExcludeSpec
@@ -54,6 +64,7 @@ class Filters(NamedTuple):
     candidate_pairs: pd.DataFrame | None = None
     rules: ListRules | None = None
     cache_key: tuple[Condition, ...] = ()
+    inverts_exclusion: bool = False
 
     @classmethod
     def from_arguments(
@@ -66,8 +77,24 @@ class Filters(NamedTuple):
         where: WhereSpec = None,
         max_per: LimitSpec = None,
         diversity: float = 0,
+        only: ExcludeSpec = None,
+        where_not: WhereSpec = None,
+        boost: BoostSpec = None,
+        temperature: float | None = None,
+        seed: int | None = 0,
     ) -> Filters:
-        """Combine `items`, `banned` and `where` into an item mask and tables of pairs."""
+        """Validate the arguments, and combine the item filters into a mask and tables of pairs."""
+        if only is not None:
+            if not (
+                isinstance(only, Mapping) or (isinstance(only, str) and only in ("context", "all"))
+            ):
+                reject_argument(
+                    "only",
+                    only,
+                    "'context', 'all' or levels such as {'action': 'buy'}. To restrict the lists "
+                    "to given items, pass them as items=",
+                )
+            exclude = only
         masks, banned_pairs, candidate_pairs = [], None, None
         if is_table(items):
             candidate_pairs = as_frame(model, items, "items", model.dims[:2])
@@ -78,19 +105,28 @@ class Filters(NamedTuple):
             banned_pairs = as_frame(model, banned, "banned", model.dims[:2])
         elif banned is not None:
             masks.append(~build_id_mask(model.item_ids, banned, "banned"))
-        conditions = parse_where(model, where)
+        conditions = parse_where(model, where, where_not)
         cache_key = () if masks else conditions
         if conditions:
             masks.append(match_conditions(model, conditions))
         allowed = reduce(np.logical_and, masks) if masks else None
-        rules = parse_list_rules(model, max_per, diversity)
-        return cls(exclude, allowed, banned_pairs, floor, candidate_pairs, rules, cache_key)
+        rules = parse_list_rules(model, max_per, diversity, boost, temperature, seed)
+        return cls(
+            exclude,
+            allowed,
+            banned_pairs,
+            floor,
+            candidate_pairs,
+            rules,
+            cache_key,
+            only is not None,
+        )
 
     def make_ranker(self, model: FittedModel, context: Context, cold: bool) -> Ranker:
         """Build the ranker for `context`. `cold` says whether it must rank for cold users too."""
         floors = _parse_floors(model, self.floor, context)
         ranker = Ranker.from_model(model, context, self.exclude, self.allowed, floors, cold)
-        if not self.cache_key and self.rules is None:
+        if not self.cache_key and self.rules is None and not self.inverts_exclusion:
             return ranker
         tiled_biases = tuple(
             get_cached_array(
@@ -101,7 +137,9 @@ class Filters(NamedTuple):
             for kind, scorers in enumerate(ranker.scorers)
             if scorers and self.cache_key
         )
-        return ranker._replace(rules=self.rules, tiled_biases=tiled_biases)
+        return ranker._replace(
+            rules=self.rules, tiled_biases=tiled_biases, inverts_exclusion=self.inverts_exclusion
+        )
 
     def get_banned_items(self, model: FittedModel, ids: IdArray | pd.Index) -> CsrMatrix | None:
         """Return one row of banned item codes for each user in `ids`, including unknown users."""
@@ -110,6 +148,22 @@ class Filters(NamedTuple):
     def get_candidate_items(self, model: FittedModel, ids: IdArray | pd.Index) -> CsrMatrix | None:
         """Return one row of candidate item codes for each user in `ids`, if `items` holds pairs."""
         return group_pairs(model, self.candidate_pairs, ids, model.item_ids)
+
+
+def mask_neighbor_items(
+    model: FittedModel,
+    among: Ids | None,
+    banned: Ids | None,
+    where: WhereSpec,
+    where_not: WhereSpec,
+) -> np.ndarray | None:
+    """Return the mask of the items that a neighbor method may list, or None if it has no filter."""
+    masks = [] if (matches := match_items(model, where, where_not)) is None else [matches]
+    if among is not None:
+        masks.append(build_id_mask(model.item_ids, among, "among"))
+    if banned is not None:
+        masks.append(~build_id_mask(model.item_ids, banned, "banned"))
+    return reduce(np.logical_and, masks) if masks else None
 
 
 def group_pairs(

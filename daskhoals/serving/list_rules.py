@@ -1,4 +1,4 @@
-"""The rules that make an item's selection depend on the others: ``max_per`` and ``diversity``."""
+"""The rules that select a list from a ranking: boost, temperature, max_per and diversity."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -14,23 +14,27 @@ from daskhoals.kernels.csr import (
     stack_rows,
 )
 from daskhoals.kernels.jit import require_contiguous
-from daskhoals.kernels.list_selection import extend_lists, mask_selectable_items
+from daskhoals.kernels.list_selection import draw_lists, extend_lists, mask_selectable_items
 from daskhoals.kernels.mips_index import compute_row_norms
 from daskhoals.kernels.top_k import allocate_heaps
 from daskhoals.ranking.signals import invert_norms
 from daskhoals.serving.attributes import get_attribute
+from daskhoals.serving.boosts import Boosts, parse_boost
 from daskhoals.serving.model import FittedModel
+from daskhoals.serving.sampling import Sampling
 from daskhoals.serving.searches import PairSearch
-from daskhoals.serving.type_aliases import LimitSpec
+from daskhoals.serving.type_aliases import BoostSpec, LimitSpec
 from daskhoals.validation import check_integer, check_number, reject_argument
 
 # Relevance falls from 1 to 0 between the best score and the score at this rank, so `diversity`
 # has the same meaning for every score scale and list length.
 REFERENCE_RANK = 100
-# The first search returns this many items per list position. Its heap then costs less than the
-# second searches that it saves.
+# With a temperature, a list is drawn from this many items, or from `n` if that is more.
+MIN_POOL_SIZE = 100
+# With `max_per`, the first search returns this many items per list position. Its heap then costs
+# less than the second searches that it saves.
 DEPTH_PER_POSITION = 4
-# With diversity, each further search is this many times deeper, so that few are needed.
+# Unless a mask suffices, each further search is this many times deeper, so that few are needed.
 DEPTH_GROWTH = 4
 # The maximum number of ranked items, and of mask elements, in one search (64 MiB and 8 MiB).
 MAX_SEARCH_SIZE = 2**23
@@ -62,47 +66,78 @@ NO_LIMITS = GroupLimits(build_empty_matrix(0), build_empty_matrix(0), np.zeros(0
 class ListRules(NamedTuple):
     """Selects lists from rankings. `vectors` are the unit item vectors, if `diversity` is set."""
 
-    limits: GroupLimits
-    diversity: float
-    vectors: np.ndarray
+    limits: GroupLimits = NO_LIMITS
+    diversity: float = 0.0
+    vectors: np.ndarray = NO_VECTORS
+    boosts: Boosts | None = None
+    sampling: Sampling | None = None
+
+    @property
+    def temperature(self) -> float:
+        """The temperature of the draws, or 0 if the lists are deterministic."""
+        return self.sampling.temperature if self.sampling else 0.0
 
     def select_lists(
-        self, search: Search, n_lists: int, n: int, n_items: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the items and scores of shape (n_lists, n) that the full rankings would give.
+        self, search: Search, n_lists: int, n: int, n_items: int, uniforms: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the items, scores and propensities of shape (n_lists, n) for the full rankings.
 
         A list that a prefix of its ranking does not determine continues with another search,
-        without the items that can no longer be selected.
+        without the items that can no longer be selected. That would change the ranks, so with
+        boosts or a temperature the list starts again from a longer prefix instead. A temperature
+        requires the result of ``Sampling.draw_uniforms`` as `uniforms`.
         """
         groups, members, limits = self.limits
         group_arrays = list(map(require_contiguous, (groups.indptr, groups.indices, limits)))
         vectors = require_contiguous(self.vectors)
-        items, scores = allocate_heaps(n_lists, n)
+        (items, scores), propensities = allocate_heaps(n_lists, n), np.ones((n_lists, n))
         depth = self.get_initial_depth(n, n_items)
         ranking = search(None, depth, None)
         weights = self._compute_score_weights(*ranking)
+        uses_ranks = bool(self.boosts or self.temperature)
 
         def extend_rows(rows: np.ndarray, ranking: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-            arguments = *group_arrays, self.diversity, vectors, weights, items, scores
-            return rows[extend_lists(rows, *ranking, depth == n_items, *arguments)]
+            (ranked_items, relevances), is_full_ranking = ranking, depth == n_items
+            ranked_scores, ranks = relevances, np.arange(1.0, depth + 1)
+            if self.boosts:
+                ranked_items, ranked_scores, ranks = self.boosts.reorder_rankings(
+                    ranked_items, relevances, is_full_ranking
+                )
+            arguments = (
+                *(rows, ranked_items, ranked_scores, relevances, is_full_ranking),
+                *(*group_arrays, self.diversity, vectors, weights, items, scores),
+            )
+            if not self.temperature:
+                return rows[extend_lists(*arguments)]
+            log_ranks = np.log(ranks) + np.zeros((len(rows), 1))
+            draws = log_ranks, self.temperature, max(MIN_POOL_SIZE, n), uniforms
+            return rows[draw_lists(*arguments, propensities, *draws)]
 
         pending = extend_rows(np.arange(n_lists), ranking)
         while len(pending):
-            if self.diversity:
+            if self.diversity or uses_ranks:
                 depth = min(DEPTH_GROWTH * depth, n_items)
             member_arrays = list(map(require_contiguous, (members.indptr, members.indices)))
             chunk_size, unfinished = max(MAX_SEARCH_SIZE // n_items, 1), []
             for start in range(0, len(pending), chunk_size):
                 rows = pending[start : start + chunk_size]
                 mask = mask_selectable_items(items[rows], *group_arrays, *member_arrays, n_items)
+                if uses_ranks:
+                    rows, mask = rows[mask.any(axis=1)], None
+                    items[rows] = -1
                 unfinished.append(extend_rows(rows, search(rows, depth, mask)))
             pending = np.concatenate(unfinished)
-        return items, scores
+        return items, scores, propensities
 
     def get_initial_depth(self, n: int, n_items: int) -> int:
         """Return the number of items that the first search returns for a list of `n`."""
+        depth = max(
+            DEPTH_PER_POSITION * n if len(self.limits.limits) or self.diversity else n,
+            REFERENCE_RANK * (self.diversity > 0),
+            MIN_POOL_SIZE * (self.temperature > 0),
+        )
         # The extra item shows that no later one can replace the last selected one.
-        return min(max(DEPTH_PER_POSITION * n, REFERENCE_RANK * (self.diversity > 0)) + 1, n_items)
+        return min((self.boosts.estimate_depth(depth) if self.boosts else depth) + 1, n_items)
 
     def _compute_score_weights(self, items: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """Return the `score_weights` of ``extend_lists`` for the unrestricted rankings."""
@@ -114,7 +149,7 @@ class ListRules(NamedTuple):
 
 
 def compile_selection() -> None:
-    """Compile both kernels by selecting from a ranking that needs a second search."""
+    """Compile the kernels by selecting from a ranking that needs a second search."""
     item_count = 2 * DEPTH_PER_POSITION + 2
     items, group = np.arange(item_count), np.zeros(item_count, np.int64)
     limits = GroupLimits(
@@ -123,21 +158,31 @@ def compile_selection() -> None:
         np.ones(1, np.int32),
     )
     search = PairSearch.from_pairs(group, items, np.zeros(item_count, np.float32), 1)
-    ListRules(limits, 0.0, NO_VECTORS).select_lists(search.find_top_items, 1, 2, item_count)
+    for rules in ListRules(limits), ListRules(limits, sampling=Sampling(1.0, 0)):
+        rules.select_lists(search.find_top_items, 1, 2, item_count, np.zeros((1, 2)))
 
 
-def parse_list_rules(model: FittedModel, max_per: LimitSpec, diversity: float) -> ListRules | None:
-    """Validate `max_per` and `diversity`. Return None if neither changes a list."""
+def parse_list_rules(
+    model: FittedModel,
+    max_per: LimitSpec,
+    diversity: float,
+    boost: BoostSpec,
+    temperature: float | None,
+    seed: int | None,
+) -> ListRules | None:
+    """Validate the arguments of the rules. Return None if all have their defaults."""
     if diversity is not None:
         check_number("diversity", diversity, 0, 1)
     if not isinstance(max_per, Mapping | None):
         reject_argument("max_per", max_per, "a limit for each attribute, as in {'brand': 2}")
-    if not max_per and not diversity:
+    if not max_per and not diversity and boost is None and temperature is None:
         return None
     return ListRules(
         _get_group_limits(model, max_per) if max_per else NO_LIMITS,
         float(diversity or 0),
         _get_unit_vectors(model) if diversity else NO_VECTORS,
+        None if boost is None else parse_boost(model, boost),
+        None if temperature is None else Sampling.from_arguments(temperature, seed),
     )
 
 

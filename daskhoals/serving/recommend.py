@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from daskhoals.kernels.item_lists import take_users
 from daskhoals.serving.filters import Filters
 from daskhoals.serving.inputs import as_column, as_frame, as_ids, is_table
 from daskhoals.serving.model import FittedModel
@@ -56,7 +57,7 @@ def recommend(
 def check_exclusion_history(model: FittedModel, exclude: ExcludeSpec) -> None:
     """Raise ``InputError`` if `exclude` requires a history that the model did not store."""
     if exclude is not None:
-        model.require_history("Excluding seen items", ", or pass exclude=None")
+        model.require_history("Filtering by seen items", ", or pass exclude=None and only=None")
 
 
 def recommend_for_codes(
@@ -80,9 +81,12 @@ def recommend_for_codes(
     banned = filters.get_banned_items(model, ids)
     if candidates := filters.get_candidate_items(model, ids):
         n = min(n, int(np.diff(candidates.indptr).max(initial=1)))
+    if not returns_ids and users.cells and filters.rules and filters.rules.sampling:
+        # All anonymous users have one ID, so their items determine their draws instead.
+        ids = as_column([str(np.unique(take_users(users.cells, codes).items).tolist())])
     if levels is None or not len(codes):
         top = filters.make_ranker(model, default, bool(cold.any())).find_top_items(
-            users, codes, n, banned, True, candidates
+            users, codes, n, banned, True, candidates, ids
         )
     else:
         group_results, order = [], []
@@ -92,12 +96,13 @@ def recommend_for_codes(
                 pairs and pairs.take_rows(rows) for pairs in (banned, candidates)
             )
             group_results.append(
-                ranker.find_top_items(users, codes[rows], n, group_banned, True, group_candidates)
+                ranker.find_top_items(
+                    users, codes[rows], n, group_banned, True, group_candidates, ids[rows]
+                )
             )
             order.append(rows)
         inverse_order = np.argsort(np.concatenate(order))
-        items, scores = (np.concatenate(field)[inverse_order] for field in zip(*group_results))
-        top = items, scores
+        top = tuple(np.concatenate(field)[inverse_order] for field in zip(*group_results))
     cold = ~users.has_positive_feedback(codes)
     id_columns = request_columns if returns_ids else {}
     return build_result_frame(id_columns, model.schema.item, model.item_ids.labels, top, cold)

@@ -8,7 +8,7 @@ from daskhoals.kernels.csr import expand_indptr
 from daskhoals.kernels.top_k import find_top_k_in_scores
 from daskhoals.ranking.cooccurrence import WHOLE_HISTORY, OccurrenceIndex, Window, compute_rows
 from daskhoals.ranking.histories import Histories, order_histories
-from daskhoals.serving.inputs import build_id_mask, get_known_codes
+from daskhoals.serving.inputs import get_known_codes
 from daskhoals.serving.model import FittedModel
 from daskhoals.serving.results import build_result_frame
 from daskhoals.serving.retrieval import MAX_SCORE_MATRIX_SIZE
@@ -39,10 +39,9 @@ def find_related_items(
     items: Ids,
     n: int,
     context: ContextSpec,
-    among: Ids | None,
-    allowed: np.ndarray | None = None,
+    allowed: np.ndarray | None,
 ) -> pd.DataFrame:
-    """Return the `n` items in `among` and in the mask `allowed` that co-occur most with `items`."""
+    """Return the `n` items in the mask `allowed` that co-occur most with `items`."""
     n = min(check_integer("n", n, minimum=1), model.n_items)
     parsed_context = model.contexts.parse_context(context)
     combination_mask = model.contexts.compute_combination_weights(parsed_context) > 0
@@ -54,8 +53,6 @@ def find_related_items(
         model.item_ids, model.known_items, items, model.schema.item, skip_unknown=True
     )
     scales = np.ones(model.n_items, np.float32) if allowed is None else allowed.astype(np.float32)
-    if among is not None:
-        scales *= build_id_mask(model.item_ids, among, "among")
     chunk_size = max(MAX_SCORE_MATRIX_SIZE // model.n_items, 1)
     chunks = [
         find_top_k_in_scores(_compute_scores(chunk, index, overall_index, window, scales), n)

@@ -43,20 +43,22 @@ def build_result_frame(
     request_columns: dict[str, IdArray],
     name: str,
     labels: pd.Index,
-    top: tuple[np.ndarray, np.ndarray],
+    top: tuple[np.ndarray, ...],
     cold: np.ndarray | None = None,
 ) -> pd.DataFrame:
     """Convert top-N arrays to a DataFrame with one row per recommendation.
 
-    `top` holds the codes and the scores, each of shape (requests, n); the code -1 is padding. The
-    codes index `labels`, and the labels are returned in the column `name`.
+    `top` holds the codes, the scores and optionally the propensities, each of shape (requests, n).
+    The code -1 is padding. The other codes index `labels`, which are returned in the column `name`.
     """
-    codes, scores = top
+    codes, scores, *propensities = top
     is_filled = codes >= 0
     rows, positions = is_filled.nonzero()
     id_columns = {key: column.take(rows) for key, column in request_columns.items()}
     id_columns[name + "_" * (name in id_columns)] = labels.array.take(codes[is_filled])
     result_columns = {"score": scores[is_filled], "rank": positions + 1}
-    return to_frame(
-        id_columns, result_columns if cold is None else result_columns | {"cold": cold[rows]}
-    )
+    if cold is not None:
+        result_columns["cold"] = cold[rows]
+    if propensities:
+        result_columns["propensity"] = propensities[0][is_filled]
+    return to_frame(id_columns, result_columns)

@@ -1,6 +1,6 @@
 """Top-N retrieval in one context, on integer codes: candidates, filters and search."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -9,12 +9,13 @@ import numpy as np
 from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.local_executor import LocalExecutor
 from daskhoals.execution.scheduler import get_local_thread_count
-from daskhoals.kernels.csr import CsrMatrix, build_empty_matrix, join_columns
+from daskhoals.kernels.csr import CsrMatrix, build_empty_matrix, join_columns, mark_run_boundaries
 from daskhoals.kernels.item_lists import get_seen_items
 from daskhoals.kernels.mips_index import MipsIndex
 from daskhoals.serving.contexts import Context
 from daskhoals.serving.list_rules import MAX_SEARCH_SIZE, ListRules
 from daskhoals.serving.model import FittedModel
+from daskhoals.serving.sampling import hash_ids
 from daskhoals.serving.scoring import Scorer, UserData
 from daskhoals.serving.searches import CatalogSearch, PairSearch
 from daskhoals.serving.type_aliases import ExcludeSpec
@@ -58,6 +59,8 @@ class Ranker(NamedTuple):
         The rules that select each list from its ranking, or None to take the top items.
     tiled_biases
         The results of `compute_tiled_bias` for warm and for cold users, if they are cached.
+    inverts_exclusion
+        Whether the seen items in `excluded_combinations` are instead a user's only candidates.
     """
 
     mips_index: MipsIndex
@@ -69,6 +72,7 @@ class Ranker(NamedTuple):
     counts_zeros: bool
     rules: ListRules | None = None
     tiled_biases: tuple[np.ndarray, ...] = ()
+    inverts_exclusion: bool = False
 
     @classmethod
     def from_model(
@@ -106,6 +110,12 @@ class Ranker(NamedTuple):
 
     def get_excluded_items(self, users: UserData, codes: np.ndarray) -> CsrMatrix:
         """Return each user's excluded seen items, unsorted and possibly with duplicates."""
+        if self.inverts_exclusion:
+            return build_empty_matrix(len(codes))
+        return self.get_seen_items(users, codes)
+
+    def get_seen_items(self, users: UserData, codes: np.ndarray) -> CsrMatrix:
+        """Return each user's items in `excluded_combinations`, possibly with duplicates."""
         if self.excluded_combinations is None or users.cells is None:
             return build_empty_matrix(len(codes))
         return get_seen_items(users.cells, codes, self.excluded_combinations, self.counts_zeros)
@@ -120,8 +130,14 @@ class Ranker(NamedTuple):
         else:
             score_matrix = warm_scorers[0].compute_score_matrix(users, codes)
         score_matrix[:, np.flatnonzero(~self.candidates)] = -np.inf
-        excluded = self.get_excluded_items(users, codes)
-        score_matrix[excluded.get_row_indices(), excluded.indices] = -np.inf
+        seen = self.get_seen_items(users, codes)
+        seen_entries = seen.get_row_indices(), seen.indices
+        if self.inverts_exclusion:
+            seen_scores = score_matrix[seen_entries]
+            score_matrix.fill(-np.inf)
+            score_matrix[seen_entries] = seen_scores
+        else:
+            score_matrix[seen_entries] = -np.inf
         return score_matrix
 
     def find_top_items(
@@ -132,17 +148,24 @@ class Ranker(NamedTuple):
         banned: CsrMatrix | None = None,
         threads: bool = False,
         candidates: CsrMatrix | None = None,
-    ) -> tuple[np.ndarray, np.ndarray]:
+        user_ids: Iterable[object] = (),
+    ) -> tuple[np.ndarray, ...]:
         """Return item codes and scores of shape (users, at most n), in list order.
 
         Short lists are padded with the code -1. `banned` and `candidates` have one row per element
-        of `codes`. If `threads` is True, a large request runs on the local thread pool.
+        of `codes`. If `threads` is True, a large request runs on the local thread pool. If the
+        rules have a temperature, `user_ids` determine the draws, and the propensities are a third
+        array.
         """
         n = max(min(n, int(np.count_nonzero(self.candidates))), 1)
         items, scores = np.empty((len(codes), n), np.int32), np.empty((len(codes), n), np.float32)
+        sampling = self.rules.sampling if self.rules else None
+        if sampling:
+            user_hashes, propensities = hash_ids(user_ids), np.empty((len(codes), n))
+        scores_pairs = candidates is not None or self.inverts_exclusion
         chunk_size = (
             max(MAX_SCORE_MATRIX_SIZE // len(self.candidates), 1)
-            if self.minimums and candidates is None
+            if self.minimums and not scores_pairs
             else MAX_USERS_PER_CHUNK
         )
         if self.rules is not None:
@@ -166,19 +189,21 @@ class Ranker(NamedTuple):
             if banned is not None:
                 excluded = join_columns([excluded, banned.take_rows(rows)])
             search: CatalogSearch | PairSearch
-            if candidates is None:
-                search = self._prepare_search(scorers, users, chunk_codes, excluded, bias)
-            else:
-                pairs = candidates.take_rows(rows)
+            if scores_pairs:
+                pairs = candidates and candidates.take_rows(rows)
                 search = self._rank_pairs(scorers, users, chunk_codes, excluded, pairs)
-            items[rows], top_scores = (
-                search.find_top_items(None, n, None)
-                if self.rules is None
-                else self.rules.select_lists(
-                    search.find_top_items, len(rows), n, len(self.candidates)
+            else:
+                search = self._prepare_search(scorers, users, chunk_codes, excluded, bias)
+            if self.rules is None:
+                items[rows], top_scores = search.find_top_items(None, n, None)
+            else:
+                uniforms = sampling.draw_uniforms(user_hashes[rows], n) if sampling else None
+                items[rows], top_scores, probabilities = self.rules.select_lists(
+                    search.find_top_items, len(rows), n, len(self.candidates), uniforms
                 )
-            )
-            if candidates is None:  # The scores of pairs include the offsets.
+                if sampling:
+                    propensities[rows] = probabilities
+            if not scores_pairs:  # The scores of pairs include the offsets.
                 top_scores += scorers[0].compute_user_offsets(users, chunk_codes)[:, None]
             scores[rows] = top_scores
 
@@ -188,7 +213,7 @@ class Ranker(NamedTuple):
         else:
             for chunk in chunks:
                 search_chunk(chunk)
-        return items, scores
+        return (items, scores, propensities) if sampling else (items, scores)
 
     def _prepare_search(
         self,
@@ -215,10 +240,18 @@ class Ranker(NamedTuple):
         users: UserData,
         codes: np.ndarray,
         excluded: CsrMatrix,
-        pairs: CsrMatrix,
+        pairs: CsrMatrix | None,
     ) -> PairSearch:
-        """Score and rank only the eligible `pairs`, which have one row for each of `codes`."""
-        keys = np.setdiff1d(pairs.compute_keys(), excluded.compute_keys())
+        """Score and rank only the eligible `pairs`, which have one row for each of `codes`.
+
+        With `inverts_exclusion`, only seen items are eligible, and None stands for all of them.
+        """
+        keys = np.sort((pairs or self.get_seen_items(users, codes)).compute_keys())
+        keys = keys[mark_run_boundaries(keys)[:-1]]
+        if pairs and self.inverts_exclusion:
+            keys = keys[np.isin(keys, self.get_seen_items(users, codes).compute_keys())]
+        if len(excluded.indices):
+            keys = keys[~np.isin(keys, excluded.compute_keys())]
         rows, items = np.divmod(keys, 2**32)
         is_eligible = self.candidates[items]
         for floor, minimum in zip(scorers[1:], self.minimums):

@@ -25,31 +25,28 @@ from daskhoals.validation import check_choice, check_integer
 GRAM_CHUNK_ROWS = 2**16
 
 
-def find_similar_users(model: FittedModel, ids: Ids, n: int, among: Ids | None) -> pd.DataFrame:
+def find_similar_users(
+    model: FittedModel, ids: Ids, n: int, among: Ids | None, banned: Ids | None
+) -> pd.DataFrame:
     """Find similar users by the cosine of their factor rows."""
     _require_factors(model)
     name, vocabulary, is_known = model.schema.user, model.user_ids, model.users.has_interactions
     queries = get_known_codes(vocabulary, is_known, ids, name, skip_unknown=True)
     candidates = build_candidate_mask(vocabulary, is_known, among)
+    if banned is not None:
+        candidates = candidates & ~build_id_mask(vocabulary, banned, "banned")
     return _find_neighbors(name, vocabulary, queries, candidates, *_get_rows(model, 0), n)
 
 
 def find_similar_items(
-    model: FittedModel,
-    ids: Ids,
-    n: int,
-    among: Ids | None,
-    shrink: bool,
-    allowed: np.ndarray | None = None,
+    model: FittedModel, ids: Ids, n: int, allowed: np.ndarray | None, shrink: bool
 ) -> pd.DataFrame:
-    """Find similar items in `among` and in the mask `allowed`, by the cosine of their factors."""
+    """Find similar items in the mask `allowed`, by the cosine of their factor rows."""
     _require_factors(model)
     check_choice("shrink", shrink, [True, False])
     name, vocabulary = model.schema.item, model.item_ids
     queries = get_known_codes(vocabulary, model.known_items, ids, name, skip_unknown=True)
-    candidates = build_candidate_mask(vocabulary, model.known_items, among)
-    if allowed is not None:
-        candidates = candidates & allowed
+    candidates = model.known_items if allowed is None else model.known_items & allowed
     if shrink and "shrinkage" not in model.cache:
         model.cache["shrinkage"] = CosineShrinkage(model)
     shrinkage = model.cache["shrinkage"] if shrink else None

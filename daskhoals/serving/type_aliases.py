@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Protocol
 
 import numpy as np
+import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
 # One user or item ID, or a one-dimensional collection of IDs.
@@ -22,6 +23,8 @@ type FloorSpec = Mapping[str, Mapping[Hashable, float]] | None
 type WhereSpec = Mapping[str, object] | None
 # For each item attribute, the maximum number of items in a list that share a value.
 type LimitSpec = Mapping[str, int] | None
+# The boost of each item by its ID, or the name of a numeric item attribute.
+type BoostSpec = pd.Series | Mapping[Hashable, float] | str | None
 
 
 class Table(Protocol):
