@@ -90,7 +90,7 @@ def _declare_tags(features: Features, tags: object) -> Features:
             f"tags is {tags!r}. Pass the separator of each column, as in {{'genres': '|'}}."
         )
     for name, separator in tags.items():
-        names = [table.table.column_names if table else [] for table in features]
+        names: list[list[str]] = [table.table.column_names if table else [] for table in features]
         if not any(find_name(table_names, name) for table_names in names):
             raise InputError(
                 f"tags names {name!r}, which is not a column. Choose from "

@@ -32,16 +32,16 @@ def erase_other_rows(features: FeatureTable, codes: np.ndarray) -> FeatureTable:
     encoders, blocks = [], []
     for old, (start, stop) in zip(encoding.encoders, pairwise(encoding.bounds)):
         block = encoding.matrix[:, start:stop]
+        # Rows that were encoded with the old quantiles or mean would reveal them.
         new: ColumnEncoder
         match old:
             case TokenEncoder():
-                new = _erase_tokens(old, block)
+                new, is_stale = _erase_tokens(old, block), False
             case NumberEncoder():
                 new = _erase_numbers(old, table)
+                is_stale = not np.array_equal(new.values, old.values)
             case VectorEncoder():
-                new = _erase_vectors(old, table)
-        # Rows that were encoded with the old quantiles or mean would reveal them.
-        is_stale = not isinstance(old, TokenEncoder) and not all(map(np.array_equal, old, new))
+                new, is_stale = _erase_vectors(old, table), True
         encoders.append(new)
         blocks.append(new.encode_rows(table) if is_stale and len(codes) else block)
     matrix = sparse.hstack(blocks, "csr")

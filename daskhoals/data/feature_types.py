@@ -7,7 +7,7 @@ the metadata. The first table with values declares it. Later tables and filters 
 import ast
 import re
 import unicodedata
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from daskhoals.data.ids import TEXT, normalize_id
 from daskhoals.errors import InputError
@@ -41,6 +42,9 @@ LIST_ELEMENT = re.compile(
 LIST_TEXT = re.compile(
     rf"set\(\)|(?:[\[{{]|\((?=\)|.*,))\s*(?:{LIST_ELEMENT.pattern}[\s,]*)*[\]}})]"
 )
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d(?:$|[T ])")
+# The strings that a conversion between libraries can have respelled. All others are literal.
+RESPELLED_PATTERN = rf"(?i)\.0$|^{ISO_DATE.pattern}|^\s*({'|'.join(BOOLEAN_WORDS)})\s*$"
 DAY_AND_MONTH = re.compile(r"(\d\d?)[./-](\d\d?)[./-]")
 
 
@@ -75,8 +79,8 @@ def infer_column(column: pa.Array) -> pa.Array:
         )
         return column.cast(pa.float32()) if is_widened else column
     kind = None
-    if all(text.as_py().strip().lower() in ("true", "false") for text in values):
-        kind = pa.bool_()
+    if all(text.as_py().strip().lower() in ("true", "false", "0", "1") for text in values):
+        kind = None if all(text.as_py().strip().isdigit() for text in values) else pa.bool_()
     elif all(LIST_TEXT.fullmatch(text.as_py()) for text in values):
         first_list = next(filter(None, (_parse_list(text.as_py()) for text in values)), [])
         kind = VECTOR if any(isinstance(element, float) for element in first_list) else TAGS
@@ -111,8 +115,8 @@ class Attribute:
         return dict.fromkeys(values.drop_null().unique().to_pylist())
 
     @cached_property
-    def _spellings(self) -> dict[type, dict[Hashable, str]]:
-        """A cache of the known string for each parsed value, by the type of the value."""
+    def _spellings(self) -> dict[Callable, dict[Hashable, list[str]]]:
+        """A cache of the known strings, grouped by their result for each parser."""
         return {}
 
     def convert_column(self, column: pa.Array) -> pa.Array:
@@ -120,7 +124,12 @@ class Attribute:
         if column.null_count == len(column):
             return pa.nulls(len(column), self.kind)
         if column.type == self.kind and not self.separator:
-            return column
+            is_literal = (
+                self.kind != TEXT
+                or not pc.match_substring_regex(column, RESPELLED_PATTERN).true_count
+            )
+            if is_literal:
+                return column
         if column.type == pa.float32():
             column = column.cast(TEXT).cast(pa.float64())  # The shortest decimal, such as 19.99.
         if is_number(column.type) and is_number(self.kind):
@@ -161,16 +170,11 @@ class Attribute:
 
         Times and durations become microseconds. Raise ``InputError`` if `value` has no equivalent.
         """
-        if isinstance(value, pa.Scalar):
-            value = value.as_py()
-        if isinstance(value, np.floating):
-            value = float(str(value))
-        elif isinstance(value, np.integer | np.bool_) and not isinstance(value, np.timedelta64):
-            value = value.item()
+        value = _unwrap_scalar(value)
         if pd.isna(value) is True:
             return None
         if self.is_text or pa.types.is_null(self.kind):
-            return self._convert_to_text(value)
+            return self.find_spellings(value)[0]
         if isinstance(value, str) and value.strip().lower() in MISSING_WORDS:
             return None
         if pa.types.is_timestamp(self.kind):
@@ -182,11 +186,12 @@ class Attribute:
                 with suppress(ValueError):
                     return int(pd.Timedelta(value).as_unit("us").asm8.astype(np.int64))
             raise self._make_error(value, "a duration, as in '90min'")
-        number = _parse_number(value)
         if self.kind == pa.bool_():
-            if number not in (0, 1):
+            if (boolean := _parse_boolean(value)) is None:
                 raise self._make_error(value, "True or False")
-            return bool(number)
+            return boolean
+        if (number := _parse_number(value)) is None:
+            number = _parse_boolean(value)
         # On a count, True would mean exactly 1.
         if number is None or (isinstance(number, bool) and not self._known_values.keys() <= {0, 1}):
             raise self._make_error(value, "a number, or in a filter a range as in slice(1, None)")
@@ -194,24 +199,61 @@ class Attribute:
             return float(np.float32(number))  # The column holds 19.99 rounded like this.
         return int(number) if isinstance(number, bool) else number
 
-    def _convert_to_text(self, value: object) -> str | None:
-        """Return the string of `value`, in the known spelling: "007" for 7, or "yes" for True."""
+    def find_spellings(self, value: object) -> Sequence[str | None]:
+        """Return the known strings that mean `value`, such as "007" for 7 or "yes" for True.
+
+        Its own string is first if it is known, and is the only result if no other is.
+        """
+        value = _unwrap_scalar(value)
+        if isinstance(value, list):
+            raise self._make_error(value, "one string, or declare the attribute with tags=")
         text = normalize_id(value)
-        if not isinstance(value, Real | Decimal | date | np.datetime64):
-            return text
-        if text in self._known_values or not self._known_values:
-            return text
-        parse = _parse_number if isinstance(value, Real | Decimal) else _parse_time
-        if type(value) not in self._spellings:
-            parsed = {parse(known): known for known in self._known_values}
-            # Among other strings, the size "N" is not a spelling of the number 0.
-            if None in parsed and not isinstance(value, bool):
-                parsed = {key: known for key, known in parsed.items() if not isinstance(key, bool)}
-            self._spellings[type(value)] = parsed
-        spellings = self._spellings[type(value)]
-        if isinstance(value, bool) and not spellings.keys() & {0, 1}:
+        if text is None or (parse := self._select_parser(value)) is None:
+            return [text]
+        is_known = text in self._known_values
+        spellings = (
+            self._group_strings(parse).get(key, []) if (key := parse(value)) is not None else []
+        )
+        if isinstance(value, bool) and self._group_strings(parse).keys() == {None}:
             raise self._make_error(value, "a string")
-        return text if (key := parse(value)) is None else spellings.get(key, text)
+        if is_known:  # A column that has both "7" and "007" distinguishes them.
+            return [text, *(known for known in spellings if not re.match(r"0\d", known))]
+        return spellings or [text]
+
+    def _select_parser(self, value: object) -> Callable[[object], Hashable] | None:
+        """Return the parser under which known strings can equal `value`, or None if none can."""
+        if isinstance(value, bool):
+            return _parse_boolean
+        if isinstance(value, Real | Decimal):
+            # Among other strings, the size "N" is not a spelling of the number 0.
+            return _parse_boolean if value in (0, 1) and self._is_boolean else _parse_number
+        if not isinstance(value, str):
+            return _parse_time if isinstance(value, date | np.datetime64) else None
+        if value.strip().lower() in BOOLEAN_WORDS and self._is_boolean:
+            return _parse_boolean
+        if value in self._known_values:
+            return None
+        # Integers get this suffix when a missing value makes them floats.
+        return (
+            _parse_number
+            if value.endswith(".0")
+            else _parse_time
+            if ISO_DATE.match(value)
+            else None
+        )
+
+    @cached_property
+    def _is_boolean(self) -> bool:
+        return all(_parse_boolean(known) is not None for known in self._known_values)
+
+    def _group_strings(self, parse: Callable[[object], Hashable]) -> dict[Hashable, list[str]]:
+        """Group the known strings by the result of `parse`."""
+        if parse not in self._spellings:
+            groups: dict[Hashable, list[str]] = {}
+            for known in self._known_values:
+                groups.setdefault(parse(known), []).append(known)
+            self._spellings[parse] = groups
+        return self._spellings[parse]
 
     def _make_error(self, value: object, expected: str) -> InputError:
         examples = self.column.drop_null()[:1].to_pylist()
@@ -222,11 +264,25 @@ class Attribute:
         )
 
 
+def _unwrap_scalar(value: object) -> object:
+    """Convert an Arrow or NumPy number to Python. A float32 gives its shortest decimal."""
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    if isinstance(value, np.floating):
+        return float(str(value))
+    is_integer = isinstance(value, np.integer | np.bool_) and not isinstance(value, np.timedelta64)
+    return value.item() if is_integer else value  # type: ignore[attr-defined]
+
+
+def _parse_boolean(value: object) -> bool | None:
+    if (number := _parse_number(value)) is not None:
+        return bool(number) if number in (0, 1) else None
+    return BOOLEAN_WORDS.get(value.strip().lower()) if isinstance(value, str) else None
+
+
 def _parse_number(value: object) -> float | None:
-    """Return the bool, int or float that `value` represents, or None. Integers stay exact."""
+    """Return the number that `value` represents, or None. Integers and Booleans are unchanged."""
     if isinstance(value, str):
-        if (boolean := BOOLEAN_WORDS.get(value.strip().lower())) is not None:
-            return boolean
         try:
             value = Decimal(value)
         except ArithmeticError:

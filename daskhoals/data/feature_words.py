@@ -20,7 +20,7 @@ def split_words(text: str) -> list[str]:
         return ASCII_WORD.findall(text.lower())
     text = unicodedata.normalize("NFKC", IGNORED_CHARACTERS.sub("", text.lower())).lower()
     token_pattern, letter_pattern = _compile_patterns()
-    words = []
+    words: list[str] = []
     for unspaced, word in token_pattern.findall(text):
         if unspaced:
             letters = letter_pattern.findall(unspaced)

@@ -51,8 +51,8 @@ class AttributeIndex:
         field, column = attribute.field, attribute.column
         if column.null_count == len(column):
             column = pa.nulls(len(column))
-        elif column.type == TEXT:  # A file of format 2 can hold Booleans and lists as strings.
-            column = infer_column(column)
+        elif column.type == TEXT and (inferred := infer_column(column)).type != VECTOR:
+            column = inferred  # A file of format 2 can hold Booleans and tags as strings.
         name, kind, n_items = field.name, column.type, len(column)
         declaration = Attribute(field.with_type(kind), column)
         if kind == VECTOR:
@@ -111,10 +111,15 @@ class AttributeIndex:
 
     def convert_values(self, values: Iterable[object]) -> frozenset[Hashable]:
         """Convert a caller's `values`, and reject one that occurs only inside longer strings."""
-        declaration, converted = self.declaration, set()
+        declaration = self.declaration
+        converted: set[Hashable] = set()
         for value in values:
-            tags = declaration.convert_list(value) if declaration.kind == TAGS else None
-            converted.update(tags or [declaration.convert_value(value)])
+            if declaration.separator and isinstance(value, str):
+                converted.update(declaration.convert_list(value) or [None])
+            elif declaration.is_text:
+                converted.update(declaration.find_spellings(value))
+            else:
+                converted.add(declaration.convert_value(value))
         if declaration.is_text and not declaration.separator:
             for value in converted:
                 if value not in self.rows_by_value and value in self._strings_by_part:

@@ -1,6 +1,7 @@
 """A catalog column has one type and one name, whatever table or filter a value arrives in."""
 
 import io
+from dataclasses import replace
 from decimal import Decimal
 
 import dask.dataframe as dd
@@ -108,6 +109,46 @@ def test_a_sold_out_item_is_filtered(header, pair):
 def test_an_update_keeps_the_matches_of_a_price(dtype, value):
     model = update_item(fit_catalog(price=np.array([19.99, 19.99, 5, 5], dtype)), 2, price=value)
     assert find_items(model, price=slice(19.99, 50)) == find_items(model, price=19.99) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("column", "update", "value", "expected"),
+    [
+        (["1", "0", "1", "0"], "True", True, [0, 1, 2]),
+        (["yes", "no", "no", "Yes"], "true", True, [0, 1, 3]),
+        (["true", "false", "unknown", "TRUE"], True, True, [0, 1, 3]),
+        ([True, "false", 1, 0], 1, "true", [0, 1, 2]),
+        (["38", "40", "XL", "38.0"], 38.0, 38, [0, 1, 3]),
+        (["38", "40", "XL", "40"], "38.0", "38", [0, 1]),
+        (["0", "S", "N", "S"], 0, 0, [0, 1]),
+        (["7", "8", "007", "8"], 7, 7, [0, 1]),
+        (["1.1", "2", "1.10", "2"], "1.10", "1.1", [0]),
+        (
+            ["2025-01-02 00:00:00", None, None, None],
+            pd.Timestamp("2025-01-02"),
+            "2025-01-02",
+            [0, 1],
+        ),
+    ],
+)
+def test_a_column_of_strings_matches_other_spellings_of_a_value(column, update, value, expected):
+    model = update_item(fit_catalog(value=column), 1, value=update)
+    assert find_items(model, value=value) == expected
+
+
+def test_a_list_is_not_stored_in_a_column_of_strings():
+    with pytest.raises(dh.InputError, match="tags="):
+        update_item(fit_catalog(color=list("abcd")), 0, color=["a", "b"])
+
+
+def test_booleans_and_lists_that_an_old_file_stored_as_strings_are_inferred():
+    model = fit_catalog()
+    table = pa.table({"in_stock": ["true", "FALSE"] * 2, "tags": ["['a', 'b']", "[]"] * 2})
+    table = table.cast(pa.schema(dict.fromkeys(table.column_names, pa.large_string())))
+    features = replace(model.model_.item_features, table=table)
+    model.model_ = replace(model.model_, item_features=features)
+    assert find_items(model, in_stock=True, tags="b") == [0, 2]
+    assert find_items(update_item(model, 0, in_stock=False), in_stock=True) == [2]
 
 
 def test_whole_numbers_accept_a_fraction_and_codes_keep_their_zeros():
