@@ -7,6 +7,7 @@ from .data import from_dataframe as from_dataframe
 from .data import from_sparse as from_sparse
 from .data import from_xarray as from_xarray
 from .data import read_csv as read_csv
+from .data import read_json as read_json
 from .data import read_parquet as read_parquet
 from .data import shop_catalog as shop_catalog
 from .data import shop_log as shop_log

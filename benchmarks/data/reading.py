@@ -1,6 +1,6 @@
 """From a file or a DataFrame to a tensor, against pandas, ``factorize`` and a SciPy matrix.
 
-python -m benchmarks.data.reading [--rows 100000 5000000] [--sources frame csv parquet]
+python -m benchmarks.data.reading [--rows 100000 5000000] [--sources frame csv json parquet]
 """
 
 import argparse
@@ -47,6 +47,13 @@ def make_calls(source, log, directory):
     if source == "csv":
         pa.csv.write_csv(pa.table(log), path, pa.csv.WriteOptions(quoting_style="none"))
         daskhoals_side, load = partial(dh.read_csv, path), partial(pd.read_csv, path)
+    elif source == "quoted-csv":
+        pa.csv.write_csv(pa.table(log), path)
+        daskhoals_side, load = partial(dh.read_csv, path), partial(pd.read_csv, path)
+    elif source == "json":
+        log.to_json(path, orient="records", lines=True)
+        daskhoals_side = partial(dh.read_json, path)
+        load = partial(pd.read_json, path, lines=True, engine="pyarrow")
     elif source == "parquet":
         log.to_parquet(path)
         daskhoals_side, load = partial(dh.read_parquet, path), partial(pd.read_parquet, path)
@@ -69,7 +76,7 @@ def measure_best_times(calls, repeats, clock):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000, 5_000_000])
-    parser.add_argument("--sources", nargs="+", default=["frame", "csv", "parquet"])
+    parser.add_argument("--sources", nargs="+", default=["frame", "csv", "json", "parquet"])
     parser.add_argument("--ids", nargs="+", default=["integer", "text"])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--cpu", action="store_true", help="report CPU time, not elapsed time")

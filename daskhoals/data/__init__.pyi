@@ -2,6 +2,7 @@ from .io.arrays import from_sparse as from_sparse
 from .io.arrays import from_xarray as from_xarray
 from .io.csv import read_csv as read_csv
 from .io.dataframe import from_dataframe as from_dataframe
+from .io.json_lines import read_json as read_json
 from .io.parquet import read_parquet as read_parquet
 from .label_encoding import MISSING as MISSING
 from .preprocessing import cap_values as cap_values

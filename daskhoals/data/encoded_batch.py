@@ -20,6 +20,7 @@ class EncodedBatch(NamedTuple):
     times: np.ndarray | None
     n_dropped: int
     time_extremes: tuple[int, ...] = ()  # See find_time_extremes.
+    examples: dict[str, str] | None = None  # See column_checks.
 
 
 def derive_context(mode: str, seconds: np.ndarray, schema: Schema) -> Column:

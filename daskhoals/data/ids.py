@@ -129,7 +129,9 @@ def normalize_ids(
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_null(kind):
         return ids
     if pa.types.is_nested(kind):
-        raise InputError(f"Column {name!r} holds {kind}, not ids. Give each event its own row.")
+        raise InputError(
+            f"Column {name!r} holds {kind}, not IDs. Select a field with a dotted name."
+        )
     if pa.types.is_dictionary(kind):
         categories = normalize_ids(ids.dictionary, name, lambda _: "its categories", legacy)
         if categories.null_count or pa.types.is_dictionary(categories.type):

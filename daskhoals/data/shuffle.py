@@ -263,7 +263,7 @@ def summarize_batch_times(
 def encode_contexts(batch_group: list[EncodedBatch], schema: Schema) -> list[SummarizedBatch]:
     """Add the derived modes to each batch and encode its context combinations."""
     summarized = []
-    for modes, values, times, n_dropped, time_extremes in batch_group:
+    for modes, values, times, n_dropped, time_extremes, _ in batch_group:
         users, items, *contexts = columns = [
             modes[dim] if dim in modes else derive_context(dim, cast(np.ndarray, times), schema)
             for dim in schema.dims

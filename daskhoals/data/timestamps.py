@@ -11,13 +11,19 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.tseries.api import guess_datetime_format
 
 from daskhoals.errors import InputError
 from daskhoals.kernels.block_construction import NO_TIME
 
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-NUMERIC_FORMATS = (None, "excel", *TICKS_PER_SECOND)
+MONTH_FIRST = "month first"  # As None, but 01/02/2024 is in January. See resolve_date_order.
+NUMERIC_FORMATS = (None, MONTH_FIRST, "excel", *TICKS_PER_SECOND)
 EXCEL_EPOCH = 25_569  # A spreadsheet's number for 1970-01-01.
+SERIAL_DATES = range(30_000, 60_000)  # A spreadsheet's days from 1982 to 2064.
+# A spreadsheet's display of a long number, which keeps too few digits for the seconds.
+ROUNDED_TIME_PATTERN = r"^\d([.,]\d{1,8})?E\+\d+$"
+ZONE_RANGE = (-(2**35), 2**37)  # The years 881 to 6325. Time zones fail near years 1 and 9999.
 MAX_UNIX_SECONDS = (
     9 * 10**9
 )  # In 2255. A larger number is more likely a date written without dashes.
@@ -72,8 +78,9 @@ def check_timezone(timezone: object) -> str:
 def compute_calendar_codes(mode: str, seconds: np.ndarray, timezone: str) -> np.ndarray:
     """Return the index of each time in the levels of the calendar ``mode`` in ``timezone``."""
     if timezone != "UTC":
-        timestamps = pd.DatetimeIndex(seconds.view("M8[s]"), tz="UTC")
-        seconds = timestamps.tz_convert(timezone).tz_localize(None).to_numpy().view(np.int64)
+        utc = seconds.clip(*ZONE_RANGE)
+        local = pd.DatetimeIndex(utc.view("M8[s]"), tz="UTC").tz_convert(timezone)
+        seconds = seconds + (local.tz_localize(None).asi8 - utc)
     return CALENDAR[mode].compute_codes(seconds)
 
 
@@ -89,10 +96,11 @@ def find_time_extremes(column: pa.Array, seconds: np.ndarray) -> tuple[int, ...]
     Placeholders such as 0 are ignored. The result is () unless ``column`` holds plain numbers,
     which its first time decides, because a datetime or an ISO 8601 date is never ambiguous.
     """
+    column = _decode_times(column)
     if not len(seconds) or pa.types.is_temporal(column.type):
         return ()
     first_time = column[int(np.argmax(seconds != NO_TIME)) :][:1].cast(pa.large_string())
-    if not re.fullmatch(r"[\d\s.eE+]+", str(first_time[0].as_py()).lstrip("-")):
+    if not re.fullmatch(r"\s*\d*\.?\d*([eE][+-]?\d+)?\s*", str(first_time[0].as_py()).lstrip("-")):
         return ()
     return _find_extremes(seconds)
 
@@ -127,10 +135,70 @@ def check_unix_times(extremes: tuple[int, ...], column: str | None) -> None:
         )
 
 
+def check_serial_dates(extremes: tuple[int, ...], column: str | None) -> None:
+    """Raise ``InputError`` if both ``extremes`` could be a spreadsheet's day numbers."""
+    if extremes and all(extreme in SERIAL_DATES for extreme in extremes):
+        raise InputError(
+            f"The numbers in column {column!r}, such as {extremes[0]}, could be a spreadsheet's "
+            "dates or seconds in 1970. Pass time_format='excel' or time_format='s'."
+        )
+
+
+def resolve_date_order(examples: dict[str, str], column: str | None) -> str | None:
+    """Return the ``time_format`` with which to read a column again, if its dates need one.
+
+    ``examples`` are those that ``to_seconds`` recorded for all the batches of the column.
+    """
+    day_first, month_first = examples.get("day first"), examples.get(MONTH_FIRST)
+    ambiguous = examples.get("ambiguous date")
+    if day_first and month_first:
+        problem = f"{day_first!r}, with the day first, and {month_first!r}, with the month first"
+    elif ambiguous and not (day_first or month_first):
+        problem = f"{ambiguous!r}, and no date that shows whether the day or the month is first"
+    else:
+        return MONTH_FIRST if ambiguous and month_first else None
+    raise InputError(
+        f"Column {column!r} holds {problem}. Write the dates in one format and pass it, as in "
+        "time_format='%d/%m/%Y %H:%M'."
+    )
+
+
+def create_time_error(
+    column: str | None, value: object, row: str, time_format: str | None
+) -> InputError:
+    """Create the error for a ``value`` that ``to_seconds`` could not convert."""
+    subject = f"Column {column!r} holds {value!r} in {row}"
+    if re.match(ROUNDED_TIME_PATTERN, str(value).strip()):
+        return InputError(
+            f"{subject}: a spreadsheet has rounded this time. Export the column again with all "
+            "its digits."
+        )
+    expected = "an unambiguous date or a Unix time"
+    return InputError(
+        f"{subject}, which is not {expected if time_format in (None, MONTH_FIRST) else time_format}"
+        ". Correct it, or pass its format, as in time_format='%d/%m/%Y %H:%M'."
+    )
+
+
+def _decode_times(column: pa.Array) -> pa.Array:
+    """Decode a dictionary-encoded column, and replace pandas periods by their start times."""
+    if pa.types.is_dictionary(column.type):
+        return _decode_times(column.dictionary).take(column.indices)
+    if getattr(column.type, "extension_name", None) == "pandas.period":
+        return pa.array(column.to_pandas().dt.start_time)
+    return column
+
+
 def to_seconds(
-    column: pa.Array, timezone: str, time_format: str | None
+    column: pa.Array, timezone: str, time_format: str | None, examples: dict[str, str] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return Unix seconds, with ``NO_TIME`` for missing values, and the unparsable rows."""
+    """Return Unix seconds, with ``NO_TIME`` for missing values, and the unparsable rows.
+
+    A date such as 01/02/2024 is unparsable unless another shows the order of day and month. With
+    ``examples``, the column is one batch: the date is read provisionally, and is recorded there
+    for ``resolve_date_order``.
+    """
+    column = _decode_times(column)
     arrow_type = column.type
     if pa.types.is_temporal(arrow_type) and not (
         pa.types.is_time(arrow_type) or pa.types.is_duration(arrow_type)
@@ -147,7 +215,9 @@ def to_seconds(
     else:
         text = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
         is_missing = pc.equal(text, "").fill_null(True)
-        seconds = _convert_strings(pc.if_else(is_missing, None, text), timezone, time_format)
+        seconds = _convert_strings(
+            pc.if_else(is_missing, None, text), timezone, time_format, examples
+        )
     return seconds, np.flatnonzero((seconds == NO_TIME) & ~np.asarray(is_missing))
 
 
@@ -155,10 +225,15 @@ def _convert_timestamps(column: pa.Array, timezone: str) -> np.ndarray:
     """Convert Arrow dates or timestamps to Unix seconds. Naive times are in ``timezone``."""
     if pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("s"))
-    if column.type.tz is None and timezone != "UTC":
-        column = pc.assume_timezone(column, timezone, ambiguous="earliest", nonexistent="latest")
     ticks = column.cast(pa.int64()).fill_null(NO_TIME).to_numpy()
     seconds = ticks // TICKS_PER_SECOND[column.type.unit]
+    if column.type.tz is None and timezone != "UTC":
+        # Arrow's own time zones ignore the rules for future years, and the tzdata package.
+        local = seconds.clip(*ZONE_RANGE)
+        aware = pd.DatetimeIndex(local.view("M8[s]")).tz_localize(
+            timezone, ambiguous=np.ones(len(local), bool), nonexistent="shift_forward"
+        )
+        seconds += aware.as_unit("s").asi8 - local
     seconds[ticks == NO_TIME] = NO_TIME
     return seconds
 
@@ -171,6 +246,7 @@ def _convert_numbers(column: pa.Array, timezone: str, unit: str | None) -> np.nd
     """
     ticks = column.to_numpy(zero_copy_only=False)
     ticks = ticks.astype(np.int64 if ticks.dtype.kind == "i" else np.float64, copy=False)
+    unit = None if unit == MONTH_FIRST else unit
     if unit == "excel":  # Serial days in local time.
         local_times = _convert_numbers(
             pa.array(np.round((ticks - EXCEL_EPOCH) * 86400.0)), "UTC", "s"
@@ -184,7 +260,9 @@ def _convert_numbers(column: pa.Array, timezone: str, unit: str | None) -> np.nd
         return np.where(np.abs(seconds) < MAX_UNIX_SECONDS, seconds, NO_TIME).astype(np.int64)
 
 
-def _convert_strings(text: pa.Array, timezone: str, time_format: str | None) -> np.ndarray:
+def _convert_strings(
+    text: pa.Array, timezone: str, time_format: str | None, examples: dict[str, str] | None
+) -> np.ndarray:
     """Convert strings that contain numeric times or formatted dates to Unix seconds."""
     if time_format not in NUMERIC_FORMATS:
         return _parse_formatted_times(text, timezone, time_format)
@@ -192,15 +270,74 @@ def _convert_strings(text: pa.Array, timezone: str, time_format: str | None) -> 
     for arrow_type in (pa.int64(), pa.timestamp("us"), pa.timestamp("us", "UTC"), pa.float64()):
         try:
             text[:100].cast(arrow_type)
-            return to_seconds(text.cast(arrow_type), timezone, time_format)[0]
+            converted = text.cast(arrow_type)
+            if arrow_type == pa.float64():
+                converted = pc.if_else(_is_rounded(text), None, converted)
+            return to_seconds(converted, timezone, time_format)[0]
         except pa.ArrowInvalid:
             continue
     is_number = pc.match_substring_regex(text, r"^-?\d+(\.\d*)?([eE][+-]?\d+)?$")
-    numeric_seconds = _convert_numbers(
-        pc.if_else(is_number, text, None).cast(pa.float64()), timezone, time_format
+    numbers = pc.if_else(pc.and_not(is_number, _is_rounded(text)), text, None).cast(pa.float64())
+    dates = pc.if_else(is_number, None, text)
+    seconds = np.maximum(
+        _convert_numbers(numbers, timezone, time_format),
+        _parse_formatted_times(dates, timezone, None),
     )
-    formatted_seconds = _parse_formatted_times(pc.if_else(is_number, None, text), timezone, None)
-    return np.maximum(numeric_seconds, formatted_seconds)
+    rows = np.flatnonzero((seconds == NO_TIME) & np.asarray(dates.is_valid()))
+    if len(rows):
+        seconds[rows] = _infer_dates(dates.take(rows), timezone, time_format, examples)
+    return seconds
+
+
+def _is_rounded(text: pa.Array) -> pa.Array:
+    return pc.match_substring_regex(text, ROUNDED_TIME_PATTERN)
+
+
+def _infer_dates(
+    text: pa.Array, timezone: str, time_format: str | None, examples: dict[str, str] | None
+) -> np.ndarray:
+    """Parse dates in the formats that pandas infers, with one order of day and month for all."""
+    encoded = text.dictionary_encode()
+    dates = encoded.dictionary
+    seconds = np.full((2, len(dates)), NO_TIME)  # With the day first, and with the month first.
+    while len(rows := np.flatnonzero(seconds.max(axis=0) == NO_TIME)):
+        for order, date_format in enumerate(_infer_formats(dates[rows[0]].as_py())):
+            seconds[order, rows] = _parse_formatted_times(dates.take(rows), timezone, date_format)
+        if seconds[:, rows[0]].max() == NO_TIME:
+            return seconds.max(axis=0)[encoded.indices]  # The caller reports this row.
+    is_valid = seconds != NO_TIME
+    masks = {
+        "day first": ~is_valid[1],
+        MONTH_FIRST: ~is_valid[0],
+        "ambiguous date": is_valid.all(axis=0) & (seconds[0] != seconds[1]),
+    }
+    found = {kind: dates[mask.argmax()].as_py() for kind, mask in masks.items() if mask.any()}
+    if MONTH_FIRST in found and "day first" not in found:
+        time_format = MONTH_FIRST
+        found.pop("ambiguous date", None)  # These dates need no second read.
+    if examples is not None:
+        examples |= found
+    elif "ambiguous date" in found and "day first" not in found:
+        seconds[:, masks["ambiguous date"]] = NO_TIME
+    return seconds[int(time_format == MONTH_FIRST)][encoded.indices]
+
+
+def _infer_formats(date: str) -> list[str]:
+    """Return the day-first and the month-first format of `date`, or none if it is incomplete."""
+    # pandas recognizes a 12-hour clock only where it agrees with the 24-hour clock.
+    date = re.sub(r"(?i)\d+(:[\d:.]+ ?)[AP]M", r"11\1AM", date)
+    # pandas warns if it finds another order of day and month than `dayfirst`.
+    leading_number = re.match(r"\D*(\d\d?)\D", date)
+    dayfirst = bool(leading_number and int(leading_number[1]) > 12)
+    inferred = guess_datetime_format(date, dayfirst=dayfirst) or ""
+    has_date = "%Y" in inferred and "%d" in inferred and re.search("%[mbB]", inferred)
+    # A word that pandas takes for a literal can be a time zone or "pm".
+    if not has_date or re.search("[A-Za-z]{2}", re.sub("%.", " ", inferred)):
+        return []
+    if "%m" not in inferred or inferred.index("%Y") < inferred.index("%d"):
+        return [inferred, inferred]
+    prefix, middle, suffix = re.split("%[dm]", inferred)
+    return [f"{prefix}%d{middle}%m{suffix}", f"{prefix}%m{middle}%d{suffix}"]
 
 
 def _parse_formatted_times(text: pa.Array, timezone: str, time_format: str | None) -> np.ndarray:
@@ -227,6 +364,8 @@ def _parse_formatted_times(text: pa.Array, timezone: str, time_format: str | Non
 
 def parse_timestamp(name: str, value: Time, timezone: str, time_format: str | None = None) -> int:
     """Convert the argument ``name`` to Unix seconds by the rules for a time column."""
+    if isinstance(value, pd.Period):
+        value = value.start_time
     if isinstance(value, np.datetime64):
         value = pd.Timestamp(value)
     if isinstance(value, str | numbers.Real | datetime.date) and not isinstance(value, bool):

@@ -1,4 +1,5 @@
 import datetime
+import zoneinfo
 
 import numpy as np
 import pandas as pd
@@ -92,3 +93,65 @@ def test_decay_is_applied_per_event():
         amounts.decayed("30")
     with pytest.raises(dh.InputError, match="time="):
         dh.from_dataframe(log).decayed("5D")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        (["1 Mar 2024 10:00", "5 May 2024 10:00"], ["2024-03-01 10:00", "2024-05-05 10:00"]),
+        (
+            ["May 5, 2024", "March 1, 2024", "Mar 2, 2024"],
+            ["2024-05-05", "2024-03-01", "2024-03-02"],
+        ),
+        (["01.03.2024", "25.03.2024 10:00"], ["2024-03-01", "2024-03-25 10:00"]),
+        (["3/1/2024 1:05 PM", "3/25/2024 9:00 AM"], ["2024-03-01 13:05", "2024-03-25 09:00"]),
+        (["Fri, 01 Mar 2024 10:00:00 +0100"], ["2024-03-01 09:00"]),
+        (["25.03.2024", "01.03.2024"], ["2024-03-25", "2024-03-01"]),
+        (["March 25, 2024 12:30 am", "25-Mar-2024"], ["2024-03-25 00:30", "2024-03-25"]),
+        (["01/01/2024"], ["2024-01-01"]),
+        (pd.period_range("2024-03", periods=2, freq="M"), ["2024-03-01", "2024-04-01"]),
+        (pd.Categorical(pd.period_range("2024-03-05", periods=1)), ["2024-03-05"]),
+        ([pd.Period("2024Q2"), pd.Period("2024-03-05")], ["2024-04-01", "2024-03-05"]),
+    ],
+)
+def test_unambiguous_dates_and_periods_are_read(times, expected):
+    actual = read_times(times).to_pandas().time.tolist()
+    assert actual == [pd.Timestamp(time, tz="UTC") for time in expected]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["01.03.2024", "02.03.2024"],
+        ["25/03/2024", "03/25/2024"],
+        ["25/03/24"],
+        ["10:00"],
+        ["1 Mar"],
+        ["1 Mar 2024 10:00 CET"],
+        ["1.70929E+12"],
+        ["1.70929E+12", "2024-03-01"],
+        [45352.5, 0],
+    ],
+)
+def test_incomplete_rounded_or_ambiguous_times_are_rejected(times):
+    with pytest.raises(dh.InputError, match=r"time_format=|rounded"):
+        read_times(times)
+
+
+def test_local_times_follow_the_zone_rules_in_any_year():
+    times = ["2040-07-01 12:00", "2024-10-27 02:30", "2024-03-31 02:30"]
+    frame = read_times(times, timezone="Europe/Paris", context="time.hour").to_pandas()
+    assert frame.hour.tolist() == [12, 2, 3]
+    expected = ["2040-07-01 10:00Z", "2024-10-27 00:30Z", "2024-03-31 01:00Z"]
+    assert frame.time.tolist() == list(map(pd.Timestamp, expected))
+
+
+def test_time_zones_need_no_system_database(monkeypatch, tmp_path):
+    monkeypatch.setenv("TZDIR", str(tmp_path))
+    zoneinfo.reset_tzpath([])
+    try:
+        tensor = read_times(["2024-07-01 12:00"], timezone="Europe/Monaco")
+    finally:
+        zoneinfo.reset_tzpath()
+    assert tensor.time_range[0] == pd.Timestamp("2024-07-01 10:00Z").timestamp()

@@ -18,10 +18,19 @@ def normalize_numbers(
     decimal: str | None,
     thousands: str | None,
     describe_row: RowDescriber,
+    examples: dict[str, str],
 ) -> pa.Array:
-    """Return the numbers of column ``name`` with a decimal point and no thousands separator."""
+    """Return the numbers of column ``name`` with a decimal point and no thousands separator.
+
+    The values that ``check_points`` needs are added to ``examples``.
+    """
+    if pa.types.is_integer(text.type):
+        if text.null_count < len(text):
+            examples[f"integer:{name}"] = ""
+        return text
     if decimal is None and thousands is None:
-        _check_unambiguous(name, text, describe_row)
+        _check_no_comma(name, text, describe_row)
+        _add_point_examples(name, text, describe_row, examples)
         return text
     decimal = decimal or ("," if thousands == "." else ".")
     thousands = thousands or ("." if decimal == "," else None)
@@ -65,17 +74,26 @@ def _check_no_comma(name: str, text: pa.Array, describe_row: RowDescriber) -> No
         )
 
 
-def _check_unambiguous(name: str, text: pa.Array, describe_row: RowDescriber) -> None:
-    _check_no_comma(name, text, describe_row)
-    if _may_group_with_points(text[:SAMPLE_ROWS]) and _may_group_with_points(text):
-        has_point = pc.match_substring(text, ".")
-        if has_point.true_count and has_point.false_count:
-            row = pc.index(has_point, True).as_py()
-            raise InputError(
-                f"Column {name!r} holds {text[row].as_py()!r} in {describe_row(row)}, among "
-                f"integers. Pass decimal='.' if that is a fraction, or thousands='.' if it is an "
-                f"integer."
-            )
+def _add_point_examples(
+    name: str, text: pa.Array, describe_row: RowDescriber, examples: dict[str, str]
+) -> None:
+    if not (_may_group_with_points(text[:SAMPLE_ROWS]) and _may_group_with_points(text)):
+        examples[f"fraction:{name}"] = ""
+        return
+    if pc.match_substring_regex(text, r"^[+-]?\d+$").true_count:
+        examples[f"integer:{name}"] = ""
+    if (row := pc.index(pc.match_substring(text, "."), True).as_py()) >= 0:
+        examples[f"grouped:{name}"] = f"{text[row].as_py()!r} in {describe_row(row)}"
+
+
+def check_points(name: str, examples: dict[str, str]) -> None:
+    """Raise ``InputError`` if column ``name`` has only integers and numbers such as 1.500."""
+    grouped = examples.get(f"grouped:{name}")
+    if grouped and f"integer:{name}" in examples and f"fraction:{name}" not in examples:
+        raise InputError(
+            f"Column {name!r} holds {grouped}, among integers. Pass decimal='.' if that is a "
+            "fraction, or thousands='.' if it is an integer."
+        )
 
 
 def _may_group_with_points(text: pa.Array) -> bool:

@@ -3,6 +3,7 @@
 import math
 import sys
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +14,19 @@ from dask import delayed
 
 from daskhoals.data.encoded_batch import EncodedBatch
 from daskhoals.data.ids import BINARY_TYPES, TEXT, convert_losslessly, normalize_id
+from daskhoals.data.io.column_checks import build_checked_tensor
+from daskhoals.data.io.nested import (
+    LIST_CLASSES,
+    Field,
+    find_fields,
+    list_arrow_fields,
+    list_object_fields,
+    select_arrow_field,
+    select_object_field,
+)
+from daskhoals.data.io.parameter_docs import document_reader
 from daskhoals.data.io.parsing import BATCH_ROWS, parse_batch
-from daskhoals.data.schema import ColumnKeys, Schema, find_columns, make_schema
-from daskhoals.data.shuffle import build_tensor
+from daskhoals.data.schema import ColumnKeys, Schema, has_column, make_schema
 from daskhoals.data.tensor import Tensor
 from daskhoals.errors import InputError
 from daskhoals.execution.executor import Executor
@@ -25,8 +36,12 @@ from daskhoals.execution.scheduler import get_local_thread_count
 
 # For fewer rows, the overhead of a thread outweighs the work in a batch.
 MIN_BATCH_ROWS = 100_000
+# The text of a Python list, NumPy array or dict, and the rows that are tested for it.
+STRINGIFIED_PATTERN = r"(?s)\[(['{\[\d\s-].*)?\]|\{('.*)?\}"
+STRINGIFIED_SAMPLE_ROWS = 100
 
 
+@document_reader
 def from_dataframe(
     frame: Any,
     user: str | int = "user",
@@ -43,32 +58,14 @@ def from_dataframe(
 ) -> Tensor:
     """Create a tensor from a table that has one event per row.
 
+    A dotted name such as ``"items.sku"`` selects a nested field, and a list gives one event for
+    each element.
+
     Parameters
     ----------
     frame : DataFrame or pyarrow.Table
         A pandas, Dask, polars or Arrow table.
-    user, item : str or int, default "user" and "item"
-        The name or index of each ID column. Rows that lack either ID are dropped with a warning.
-    context : str, int or list, default ()
-        The columns that become context modes. A missing value is the level ``"(missing)"``.
-        ``"time.time_of_day"``, ``"time.hour"``, ``"time.weekday"``, ``"time.weekend"``,
-        ``"time.month"``, ``"time.season"`` and ``"time.bins(10)"`` derive a mode from the time.
-    value : str, int or list, optional
-        A column of implicit amounts, which are summed within a cell. By default each row counts
-        as 1.
-    rating : str, int or list, optional
-        A column of explicit ratings, which are averaged within a cell. It excludes `value`.
-    time : str or int, optional
-        A column of datetimes, ISO 8601 strings or Unix times.
-    wide : str, default "action"
-        If `value` or `rating` is a list of columns, the name of the mode whose levels they
-        become.
-    timezone : str, default "UTC"
-        The time zone of derived contexts and of times without an offset.
-    time_format : str, optional
-        A ``strptime`` format, the unit of Unix times ("s", "ms", "us" or "ns"), or "excel".
-    npartitions : int, optional
-        The number of user ranges. By default it depends on the data size and the thread count.
+    $user $item $context $value $rating $time $wide $timezone $time_format $npartitions
 
     Returns
     -------
@@ -90,10 +87,43 @@ def from_dataframe(
     schema, column_indices = make_schema(
         user, item, context, value, rating, time, wide, timezone, time_format
     )
-    return read_frame(frame, schema, column_indices, npartitions)
+    return read_frame(frame, schema, column_indices, npartitions, is_whole_log=True)
 
 
 def get_column_names(frame: Any) -> list:
+    """Return the names of a table's columns, followed by the dotted names of its nested fields."""
+    names = _get_top_level_names(frame)
+    if isinstance(frame, pd.DataFrame) or _is_dask(frame):
+        dtypes = list(frame.dtypes)
+        types = [getattr(dtype, "pyarrow_dtype", pa.null()) for dtype in dtypes]
+        for index, name in enumerate(list(names)):
+            if dtypes[index] == np.dtype(object) and isinstance(frame, pd.DataFrame):
+                column = frame.iloc[:, index]
+                names += (
+                    dict.fromkeys(list_object_fields(name, column)) if _is_nested(column) else []
+                )
+    elif hasattr(frame, "collect_schema"):
+        types = [
+            frame.lazy().select(name).clear().collect().to_arrow().schema.types[0]
+            if dtype.is_nested()
+            else pa.null()
+            for name, dtype in frame.collect_schema().items()
+        ]
+    else:
+        types = frame.schema.types
+    return names + [field for pair in zip(names, types) for field in list_arrow_fields(*pair)]
+
+
+def _is_nested(column: pd.Series) -> bool:
+    """Return whether a pandas column holds any Python list or dict."""
+    return (
+        column.dtype == object
+        and pd.api.types.infer_dtype(column).startswith("mixed")
+        and any(isinstance(value, (dict, *LIST_CLASSES)) for value in column)
+    )
+
+
+def _get_top_level_names(frame: Any) -> list:
     """Return the column names of a supported table, or raise ``InputError`` for another type."""
     if hasattr(frame, "collect_schema"):
         return frame.collect_schema().names()
@@ -103,7 +133,7 @@ def get_column_names(frame: Any) -> list:
         return list(frame.columns)
     raise InputError(
         f"Expected a pandas, Dask, polars or Arrow table of events, not {type(frame).__name__}. "
-        "For files use read_csv or read_parquet; for arrays, from_sparse or from_xarray."
+        "For files use read_csv, read_json or read_parquet; for arrays, from_sparse or from_xarray."
     )
 
 
@@ -113,38 +143,38 @@ def _is_dask(frame: Any) -> bool:
 
 
 def read_frame(
-    frame: Any, schema: Schema, column_indices: dict[str, int], npartitions: int | None
+    frame: Any,
+    schema: Schema,
+    column_indices: dict[str, int],
+    npartitions: int | None,
+    is_whole_log: bool = False,
 ) -> Tensor:
     """Build a tensor from a table. ``column_indices`` has the columns that were given by index."""
-    column_names = get_column_names(frame)
-    indices_by_name = find_columns(schema.columns, column_indices, column_names, "The table")
-    source_columns = {name: column_names[position] for name, position in indices_by_name.items()}
-    if not _is_dask(frame):
-        # The rows are in this process already, and their cells are smaller to send.
-        return build_tensor(
-            lambda _: _read_local(frame, source_columns, schema),
-            schema,
-            npartitions,
-            LocalExecutor(),
-        )
+    fields = find_fields(schema.columns, column_indices, _get_top_level_names(frame), "The table")
+    source_names = list(dict.fromkeys(field.column for field in fields.values()))
 
-    def read_partitions(executor: Executor) -> list:
-        partitions = frame[list(source_columns.values())].to_delayed()
-        task = delayed(read_partition)
-        options = delayed((source_columns, schema), traverse=False)
+    def read_batches(executor: Executor, schema: Schema) -> list:
+        if not _is_dask(frame):
+            return _read_local(frame, source_names, fields, schema)
+        task, options = delayed(read_partition), delayed((fields, schema), traverse=False)
+        partitions = frame[source_names].to_delayed()
         return executor.persist_delayed(
             [task(rows, i, options) for i, rows in enumerate(partitions)]
         )
 
-    return build_tensor(read_partitions, schema, npartitions, create_executor())
+    # The rows of a table in memory are in this process already, and their cells are smaller.
+    executor = create_executor() if _is_dask(frame) else LocalExecutor()
+    return build_checked_tensor(
+        read_batches, schema, npartitions, executor, is_whole_log=is_whole_log
+    )
 
 
 def read_partition(frame: pd.DataFrame, partition_index: int, options: tuple) -> list[EncodedBatch]:
-    """Encode one partition of a Dask DataFrame. ``options`` is (source columns, schema)."""
-    source_columns, schema = options
-    columns = {
-        name: to_arrow(frame[source], name, schema) for name, source in source_columns.items()
-    }
+    """Encode one partition of a Dask DataFrame. ``options`` is (fields, schema)."""
+    fields, schema = options
+    for field in fields.values():
+        _check_not_stringified(frame[field.column])
+    columns = _convert_fields(frame, fields, schema)
     return [
         parse_batch(
             columns, schema, lambda row: f"row {frame.index[row]} of partition {partition_index}"
@@ -152,24 +182,52 @@ def read_partition(frame: pd.DataFrame, partition_index: int, options: tuple) ->
     ]
 
 
-def _read_local(frame: Any, source_columns: dict[str, Any], schema: Schema) -> list:
+def _check_not_stringified(column: pd.Series) -> None:
+    """Raise ``InputError`` if Dask has converted a column of lists or dicts to their text."""
+    if isinstance(column.dtype, pd.StringDtype):
+        sample = column.iloc[:STRINGIFIED_SAMPLE_ROWS].dropna()
+        if len(sample) and sample.str.fullmatch(STRINGIFIED_PATTERN).all():
+            raise InputError(
+                f"Column {column.name!r} holds the text {sample.iloc[0][:200]!r}, to which Dask "
+                "converts lists and dicts. Create the DataFrame under "
+                "dask.config.set({'dataframe.convert-string': False}), or use dh.read_parquet."
+            )
+
+
+def _convert_fields(
+    table: Any, fields: dict[str, Field], schema: Schema
+) -> dict[str, pa.Array | pa.ChunkedArray]:
+    """Convert the ``fields`` of a pandas, polars or Arrow table to Arrow."""
+
+    def convert_objects(name: str, values: list) -> pa.Array:
+        return to_arrow(pd.Series(values, dtype=object), name, schema)
+
+    columns = {}
+    for name, (source_name, path) in fields.items():
+        column = table[source_name]
+        if isinstance(column, pd.Series):
+            if _is_nested(column):
+                convert = partial(convert_objects, name)
+                columns[name] = select_object_field(column.tolist(), path, name, convert)
+                continue
+            column = to_arrow(column, name, schema)
+        elif hasattr(column, "to_arrow"):
+            column = _convert_polars_column(column, name, schema)
+        is_empty = path and column.null_count == len(column) and not column.type.num_fields
+        columns[name] = column if is_empty else select_arrow_field(column, path, name)
+    return columns
+
+
+def _read_local(frame: Any, source_names: list, fields: dict[str, Field], schema: Schema) -> list:
     """Encode an in-memory table in parallel batches and return a batch group for each."""
-    index: pd.Index | range
-    if isinstance(frame, pd.DataFrame):
-        columns = {
-            name: to_arrow(frame[source], name, schema) for name, source in source_columns.items()
-        }
-        index = frame.index
-    else:
-        table = frame.select(list(source_columns.values()))
-        table = table.collect() if hasattr(table, "collect") else table
-        index = range(len(table))
-        columns = {
-            name: _convert_polars_column(column, name, schema)
-            if hasattr(column, "to_arrow")
-            else column
-            for name, column in ((name, table[source]) for name, source in source_columns.items())
-        }
+    if not isinstance(frame, pd.DataFrame):
+        frame = frame.select(source_names)
+        frame = frame.collect() if hasattr(frame, "collect") else frame
+    index = frame.index if isinstance(frame, pd.DataFrame) else range(len(frame))
+    for name, (source_name, path) in fields.items():
+        if path and isinstance(frame, pd.DataFrame) and _is_nested(frame[source_name]):
+            _check_field_occurs(frame[source_name], name)
+    columns = _convert_fields(frame, fields, schema)
 
     thread_count = get_local_thread_count()
     batch_count = math.ceil(len(index) / BATCH_ROWS / thread_count) * thread_count
@@ -183,6 +241,15 @@ def _read_local(frame: Any, source_columns: dict[str, Any], schema: Schema) -> l
         return [parse_batch(batch, schema, lambda row: f"row {index[start + row]}")]
 
     return LocalExecutor().map(read_batch, pairwise(divisions))
+
+
+def _check_field_occurs(column: pd.Series, name: str) -> None:
+    """Raise ``InputError`` unless a row of a nested column has the field with the dotted `name`."""
+    if not any(has_column([field], name) for field in list_object_fields(column.name, column)):
+        names = list(dict.fromkeys(list_object_fields(column.name, column)))
+        raise InputError(
+            f"The table has no field {name!r}; column {column.name!r} has {str(names)[:500]}."
+        )
 
 
 def _convert_polars_column(column: Any, name: str, schema: Schema) -> pa.Array | pa.ChunkedArray:
@@ -223,6 +290,7 @@ def to_arrow(column: pd.Series, name: str, schema: Schema) -> pa.Array | pa.Chun
                 "Give it one type, for instance with astype(str)."
             )
     if name not in schema.dims:
+        labels = [label.start_time if isinstance(label, pd.Period) else label for label in labels]
         return pa.array([str(label) for label in labels], TEXT, mask=missing_mask)
     legacy = name in schema.legacy_id_modes
     return pa.array([normalize_id(label, legacy) for label in labels], TEXT)

@@ -6,44 +6,55 @@ from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from daskhoals.data.encoded_batch import EncodedBatch
-from daskhoals.data.io.files import File, Paths, create_reader, find_files
+from daskhoals.data.io.column_checks import build_checked_tensor
+from daskhoals.data.io.files import File, Paths, find_files
+from daskhoals.data.io.nested import Field, find_fields, select_arrow_field
+from daskhoals.data.io.parameter_docs import document_reader
 from daskhoals.data.io.parquet_filters import (
     Filters,
     apply_filter,
+    convert_partition,
     create_expression,
     get_partition_values,
     may_match_partition,
     select_row_groups,
 )
 from daskhoals.data.io.parsing import BATCH_ROWS, parse_batch
-from daskhoals.data.schema import ColumnKeys, Schema, find_columns, make_schema
-from daskhoals.data.shuffle import MAX_PARTITION_EVENTS, build_tensor
+from daskhoals.data.schema import ColumnKeys, Schema, make_schema
+from daskhoals.data.shuffle import MAX_PARTITION_EVENTS
 from daskhoals.data.tensor import Tensor
 from daskhoals.errors import InputError
 from daskhoals.execution.factory import create_executor
 from daskhoals.execution.scheduler import get_thread_count
+from daskhoals.urls import redact_errors, redact_url
 
 # Small row groups are read together up to this size, to amortize opening the file and encoding.
 SPAN_ROWS = BATCH_ROWS // 4
+
+# This conversion registers pandas' period type, without which Arrow reads periods as integers.
+pa.array(pd.array([], "period[D]"))
 
 
 class Span(NamedTuple):
     """Adjacent row groups of one file."""
 
     file: File
-    columns: dict[str, str]  # The file's name for each of the schema's columns.
+    fields: dict[str, Field]  # The source of each of the schema's columns.
     row_groups: list[int]
     first_row: int
     row_count: int
     partition: dict[str, pa.Scalar]  # The columns that only the file's path supplies.
     expression: pc.Expression | None
+    filter_values: dict[str, pa.Scalar]  # The partition, in the types that the filter needs.
 
 
+@document_reader
 def read_parquet(
     path: Paths,
     user: str | int = "user",
@@ -62,36 +73,14 @@ def read_parquet(
 ) -> Tensor:
     """Read a tensor from Parquet files.
 
-    Hive partition directories such as ``action=buy/`` supply columns that the files lack.
+    Hive partition directories such as ``action=buy/`` supply columns that the files lack. A
+    dotted name such as ``"items.sku"`` selects a nested field, and a list gives one event for
+    each element.
 
     Parameters
     ----------
-    path : str, path-like or list
-        A file, directory, glob pattern or fsspec URL, or a list of them.
-    user, item : str or int, default "user" and "item"
-        The name or index of each ID column. Rows that lack either ID are dropped with a warning.
-    context : str, int or list, default ()
-        The columns that become context modes. A missing value is the level ``"(missing)"``.
-        ``"time.time_of_day"``, ``"time.hour"``, ``"time.weekday"``, ``"time.weekend"``,
-        ``"time.month"``, ``"time.season"`` and ``"time.bins(10)"`` derive a mode from the time.
-    value : str, int or list, optional
-        A column of implicit amounts, which are summed within a cell. By default each row counts
-        as 1.
-    rating : str, int or list, optional
-        A column of explicit ratings, which are averaged within a cell. It excludes `value`.
-    time : str or int, optional
-        A column of datetimes, ISO 8601 strings or Unix times.
-    wide : str, default "action"
-        If `value` or `rating` is a list of columns, the name of the mode whose levels they
-        become.
-    timezone : str, default "UTC"
-        The time zone of derived contexts and of times without an offset.
-    time_format : str, optional
-        A ``strptime`` format, the unit of Unix times ("s", "ms", "us" or "ns"), or "excel".
-    npartitions : int, optional
-        The number of user ranges. By default it depends on the data size and the thread count.
-    storage_options : dict, optional
-        Options for the fsspec file system.
+    $path $user $item $context $value $rating $time $wide $timezone $time_format $npartitions
+    $storage_options
     filters : list of tuples, list of lists of tuples, or pyarrow.compute.Expression, optional
         The rows to read, in pyarrow's form: ``[("action", "=", "buy"), ("year", ">=", 2024)]``.
         Partitions and row groups that cannot match are skipped.
@@ -120,10 +109,11 @@ def read_parquet(
     executor = create_executor()
     files = find_files(path, storage_options, executor)
     expression = create_expression(filters)
+    partitions = get_partition_values([redact_url(file.path) for file in files])
     sources = [
         (file, partition)
-        for file, partition in zip(files, get_partition_values([file.path for file in files]))
-        if may_match_partition(filters, partition)
+        for file, partition in zip(files, partitions)
+        if may_match_partition(filters, _select_keys_below_root(file, partition))
     ]
     if not sources:
         raise InputError(f"No partition matches filters={filters!r}. Check their values.")
@@ -131,9 +121,18 @@ def read_parquet(
         executor.map(list_row_groups, sources, schema, column_indices, expression)
     )
     tasks = _group_spans([span for spans in by_file for span in spans])
-    return build_tensor(
-        create_reader(read_row_groups, tasks, schema), schema, npartitions, executor
+    return build_checked_tensor(
+        lambda executor, schema: executor.map(read_row_groups, tasks, schema),
+        schema,
+        npartitions,
+        executor,
     )
+
+
+def _select_keys_below_root(file: File, partition: dict[str, pa.Scalar]) -> dict[str, pa.Scalar]:
+    """Omit the directories above the requested path, which say nothing about a file's columns."""
+    [keys] = get_partition_values([file.path.removeprefix(file.root)])
+    return {key: value for key, value in partition.items() if key in keys}
 
 
 def _group_spans(spans: list[Span]) -> list[list[Span]]:
@@ -156,14 +155,17 @@ def _group_spans(spans: list[Span]) -> list[list[Span]]:
 
 @contextmanager
 def _open_stream(file: File) -> Iterator[pa.NativeFile | BinaryIO]:
-    try:
-        with pa.OSFile(file.path) if file.is_local else file.system.open(file.path) as stream:
-            yield stream
-    except (pa.ArrowInvalid, OSError) as error:
-        raise InputError(
-            f"Cannot read {file.path!r} as Parquet: {error} Check that the file is complete; "
-            "for text files use read_csv."
-        ) from None
+    with redact_errors(file.path):
+        try:
+            with pa.OSFile(file.path) if file.is_local else file.system.open(file.path) as stream:
+                yield stream
+        except InputError, MemoryError:
+            raise
+        except Exception as error:  # Each file system raises different exception types.
+            raise InputError(
+                f"Cannot read {file!r} as Parquet: {error} Check that the file is complete; "
+                "for text files use read_csv or read_json."
+            ) from None
 
 
 def list_row_groups(
@@ -179,13 +181,14 @@ def list_row_groups(
         column_names, metadata = parquet.schema_arrow.names, parquet.metadata
         partition = {name: value for name, value in partition.items() if name not in column_names}
         selected = set(range(metadata.num_row_groups))
+        filter_values = {}
         if expression is not None:
-            selected = select_row_groups(stream, expression, partition)
+            filter_values = convert_partition(partition, expression, list(parquet.schema_arrow))
+            selected = select_row_groups(stream, expression, filter_values)
     column_names += list(partition)
-    indices_by_name = find_columns(schema.columns, column_indices, column_names, repr(file.path))
-    columns = {name: column_names[position] for name, position in indices_by_name.items()}
+    fields = find_fields(schema.columns, column_indices, column_names, repr(file))
     spans: list[Span] = []
-    empty, first_row = Span(file, columns, [], 0, 0, partition, expression), 0
+    empty, first_row = Span(file, fields, [], 0, 0, partition, expression, filter_values), 0
     for group in range(metadata.num_row_groups):
         row_count = metadata.row_group(group).num_rows
         if group in selected:
@@ -213,12 +216,17 @@ def _read_span(span: Span, schema: Schema) -> Iterator[EncodedBatch]:
         if span.expression is not None:
             table, indices = apply_filter(table, span.expression)
             rows = rows[0] + indices if len(rows) else rows
-        columns = {name: table[source] for name, source in span.columns.items()}
-        yield parse_batch(columns, schema, partial(_describe_row, span.file.path, rows))
+        columns = {
+            name: pa.repeat(span.partition[source], len(table))
+            if source in span.partition and not path
+            else select_arrow_field(table[source], path, name)
+            for name, (source, path) in span.fields.items()
+        }
+        yield parse_batch(columns, schema, partial(_describe_row, span.file, rows))
 
 
-def _describe_row(path: str, rows: range | np.ndarray, index: int) -> str:
-    return f"row {rows[index]} of {path!r}"
+def _describe_row(file: File, rows: range | np.ndarray, index: int) -> str:
+    return f"row {rows[index]} of {file!r}"
 
 
 def _read_tables(span: Span, schema: Schema) -> Iterator[pa.Table]:
@@ -229,17 +237,19 @@ def _read_tables(span: Span, schema: Schema) -> Iterator[pa.Table]:
         # An expression does not list its fields, so take every name that occurs in its text.
         filter_text = "" if span.expression is None else str(span.expression)
         needed = {
-            *span.columns.values(),
+            *(field.column for field in span.fields.values()),
             *(name for name in (*stored, *span.partition) if name in filter_text),
         }
         names = [name for name in stored if name in needed]
-        ids = [span.columns[name] for name in schema.id_columns]
+        flat_names = {column.path for column in metadata.schema}.intersection(names)
+        ids = flat_names.intersection(span.fields[name].column for name in schema.id_columns)
         parquet = pq.ParquetFile(
             stream,
             metadata=metadata,
             # The file's dictionaries avoid decoding each text ID and hashing it again.
-            read_dictionary=[name for name in ids if name in names and name not in filter_text],
+            read_dictionary=[name for name in ids if name not in filter_text],
             coerce_int96_timestamp_unit="us",  # Nanoseconds overflow outside 1677 to 2262.
+            page_checksum_verification=True,
         )
         int96_names = {column.path for column in metadata.schema if column.physical_type == "INT96"}
         if span.row_count <= 2 * BATCH_ROWS:
@@ -251,5 +261,5 @@ def _read_tables(span: Span, schema: Schema) -> Iterator[pa.Table]:
             for name in int96_names & needed:  # Spark and Hive write INT96 in UTC, with no zone.
                 columns[name] = columns[name].cast(pa.timestamp("us", "UTC"))
             for name in needed & span.partition.keys():
-                columns[name] = pa.repeat(span.partition[name], len(batch))
+                columns[name] = pa.repeat((span.partition | span.filter_values)[name], len(batch))
             yield pa.table(columns)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
+from itertools import product
 from operator import and_
 from typing import BinaryIO
 from urllib.parse import unquote
@@ -16,6 +17,10 @@ from daskhoals.data.label_encoding import TEXT, as_integers
 from daskhoals.errors import InputError
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+PARTITION_TYPES = (
+    *(pa.int64(), pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC")),
+    *(TEXT, pa.float64(), pa.bool_()),
+)
 ROW_INDEX = "__row_index__"
 
 type Predicate = tuple[str, str, object]
@@ -37,6 +42,28 @@ def get_partition_values(paths: Sequence[str]) -> list[dict[str, pa.Scalar]]:
     return [{key: columns[key][i] for key in keys} for i, keys in enumerate(partitions)]
 
 
+def convert_partition(
+    partition: dict[str, pa.Scalar], expression: pc.Expression, stored: Sequence[pa.Field] = ()
+) -> dict[str, pa.Scalar]:
+    """Return the partition values that ``expression`` uses, in types that it can compare.
+
+    A directory name has no type: ``month=09`` must match both 9 and "09". ``stored`` has the
+    file's own columns.
+    """
+    candidates: dict[str, list[pa.Scalar]] = {}
+    for key, value in partition.items():
+        if key in str(expression):
+            for arrow_type in PARTITION_TYPES:
+                with suppress(pa.ArrowInvalid):
+                    candidates.setdefault(key, []).append(value.cast(TEXT).cast(arrow_type))
+    for values in product(*candidates.values()):
+        fields = [*stored, *((key, value.type) for key, value in zip(candidates, values))]
+        with suppress(pa.ArrowException):
+            pa.Table.from_batches([], pa.schema(fields)).filter(expression)
+            return dict(zip(candidates, values))
+    return {key: partition[key] for key in candidates}
+
+
 def create_expression(filters: Filters | None) -> pc.Expression | None:
     """Convert ``filters`` to an expression."""
     try:
@@ -56,8 +83,12 @@ def may_match_partition(filters: Filters | None, partition: dict[str, pa.Scalar]
     known = [[term for term in terms if term[0] in partition] for terms in alternatives]
     if not all(known):
         return True
-    table = pa.table({key: pa.repeat(value, 1) for key, value in partition.items()})
-    return len(apply_filter(table, pq.filters_to_expression(known))[1]) > 0
+    expression = pq.filters_to_expression(known)
+    values = convert_partition(partition, expression)
+    table = pa.table({key: pa.repeat(value, 1) for key, value in values.items()})
+    with suppress(pa.ArrowException):  # The file can have the column, with another type.
+        return len(table.filter(expression)) > 0
+    return True
 
 
 def select_row_groups(

@@ -1,6 +1,6 @@
 """The validation and dictionary encoding of one batch of rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -9,14 +9,17 @@ import pyarrow.compute as pc
 
 from daskhoals.data.encoded_batch import EncodedBatch
 from daskhoals.data.ids import TEXT, is_text, normalize_ids
+from daskhoals.data.io.nested import explode_lists
 from daskhoals.data.label_encoding import (
     Column,
+    as_integers,
     combine_chunks,
     encode_labels,
     encode_text_file_ids,
 )
 from daskhoals.data.schema import Schema
 from daskhoals.data.timestamps import (
+    create_time_error,
     find_time_extremes,
     to_seconds,
 )
@@ -40,10 +43,16 @@ def parse_batch(
     table: Mapping[str, pa.Array | pa.ChunkedArray],
     schema: Schema,
     describe_row: RowDescriber,
+    examples: dict[str, str] | None = None,
+    na_values: Sequence[str] = (),
     from_text_file: bool = False,
 ) -> EncodedBatch:
     """Validate and encode the schema's columns, dropping rows without a user, item or value."""
     columns = {name: combine_chunks(column) for name, column in table.items()}
+    columns, describe_row = explode_lists(columns, describe_row)
+    if na_values:
+        columns = {name: replace_missing(column, na_values) for name, column in columns.items()}
+    examples = dict(examples or {})
     ids = {
         name: normalize_ids(columns[name], name, describe_row, name in schema.legacy_id_modes)
         for name in schema.id_columns
@@ -52,7 +61,9 @@ def parse_batch(
         read_numbers(name, columns[name], describe_row) for name in schema.value_columns
     ]
     values = value_arrays[0] if value_arrays and not schema.wide else None
-    times = read_times(columns[schema.time], schema, describe_row) if schema.time else None
+    times = (
+        read_times(columns[schema.time], schema, describe_row, examples) if schema.time else None
+    )
     time_extremes = () if times is None else find_time_extremes(columns[str(schema.time)], times)
 
     missing_masks = [
@@ -63,12 +74,7 @@ def parse_batch(
     n_dropped = 0
     if missing_masks:
         drop_mask = np.logical_or.reduce(missing_masks)
-        if from_text_file:  # A line with only separators is not counted as a dropped event.
-            is_empty_row = np.logical_and.reduce(
-                [np.asarray(column.is_null()) for column in columns.values()]
-            )
-            n_dropped -= int(is_empty_row.sum())
-        n_dropped += int(drop_mask.sum())
+        n_dropped = int(drop_mask.sum())
         kept_rows = np.flatnonzero(~drop_mask)
         ids = {name: column.take(kept_rows) for name, column in ids.items()}
         values, times, *value_arrays = take_array_rows([values, times, *value_arrays], kept_rows)
@@ -87,7 +93,29 @@ def parse_batch(
         modes = {name: Column(codes[rows], labels) for name, (codes, labels) in modes.items()}
         modes[schema.wide] = Column(levels.astype(np.int32), pa.array(schema.wide_columns, TEXT))
         values, (times,) = value_matrix[rows, levels], take_array_rows([times], rows)
-    return EncodedBatch(modes, values, times, n_dropped, time_extremes)
+    return EncodedBatch(modes, values, times, n_dropped, time_extremes, examples)
+
+
+def create_empty_batch(schema: Schema) -> EncodedBatch:
+    """Return the batch of a file without rows."""
+    return parse_batch(dict.fromkeys(schema.columns, pa.array([], TEXT)), schema, str)
+
+
+def replace_missing(column: pa.Array, markers: Sequence[str]) -> pa.Array:
+    """Replace the strings or integers of ``column`` that equal one of ``markers`` by null."""
+    if pa.types.is_dictionary(column.type):
+        labels = replace_missing(column.dictionary, markers)
+        return labels.take(column.indices) if labels.null_count else column
+    if is_text(column.type):
+        missing = pa.array(markers, column.type)
+    elif column.type == pa.int64():
+        parsed = [as_integers(pa.array([marker], TEXT)) for marker in markers]
+        missing = pa.array([array[0] for array in parsed if array.type != TEXT], pa.int64())
+    else:
+        return column
+    if len(missing) and (is_missing := pc.is_in(column, missing)).true_count:
+        return pc.if_else(is_missing, None, column)
+    return column
 
 
 def _check_unrounded_ids(
@@ -98,11 +126,11 @@ def _check_unrounded_ids(
         return
     for label in labels.filter(pc.match_substring_regex(labels, ROUNDED_ID_PATTERN)).to_pylist():
         if "+" in label or abs(float(label)) >= 2**53:
+            row = describe_row(pc.index(column.cast(TEXT), label).as_py())
             raise InputError(
-                f"Column {name!r} holds {label!r} in "
-                f"{describe_row(pc.index(column, label).as_py())}: the program that wrote the "
-                f"file, such as Excel, rounded this ID as a float, and rounding merges distinct "
-                f"IDs. Export the column again as text or as integers."
+                f"Column {name!r} holds {label!r} in {row}: the program that wrote the file, such "
+                "as Excel, rounded this ID as a float, and rounding merges distinct IDs. Export "
+                "the column again as text or as integers."
             )
 
 
@@ -148,14 +176,18 @@ def create_number_error(name: str, value: object, row: str) -> InputError:
     )
 
 
-def read_times(column: pa.Array, schema: Schema, describe_row: RowDescriber) -> np.ndarray:
-    """Convert the time column to Unix seconds, or raise ``InputError`` for an invalid row."""
-    seconds, invalid_rows = to_seconds(column, schema.timezone, schema.time_format)
+def read_times(
+    column: pa.Array,
+    schema: Schema,
+    describe_row: RowDescriber,
+    examples: dict[str, str] | None = None,
+) -> np.ndarray:
+    """Convert the time column to Unix seconds, or raise ``InputError`` for an invalid row.
+
+    See ``to_seconds`` for ``examples``.
+    """
+    seconds, invalid_rows = to_seconds(column, schema.timezone, schema.time_format, examples)
     if len(invalid_rows):
-        expected = schema.time_format or "ISO 8601 or a Unix time"
-        raise InputError(
-            f"Column {schema.time!r} holds {column[invalid_rows[0]].as_py()!r} in "
-            f"{describe_row(invalid_rows[0])}, which is not {expected}. Correct it, or pass its "
-            f"format, as in time_format='%d/%m/%Y %H:%M'."
-        )
+        value, row = column[invalid_rows[0]].as_py(), describe_row(int(invalid_rows[0]))
+        raise create_time_error(schema.time, value, row, schema.time_format)
     return seconds

@@ -2,6 +2,7 @@ import bz2
 import csv
 import gzip
 import io
+import json
 import lzma
 import random
 import tempfile
@@ -14,7 +15,7 @@ import pytest
 from helpers.event_data import get_cells
 
 import daskhoals as dh
-from daskhoals.data.io import csv_chunks
+from daskhoals.data.io import text_chunks
 
 PLAIN = 'user,item,action,value\nu1,007,view,1.5\nu1,café,buy,2\nu2,"a,b",view,3\n'
 CELLS = {("u1", "007", "view"): 1.5, ("u1", "café", "buy"): 2, ("u2", "a,b", "view"): 3}
@@ -66,6 +67,8 @@ def read_content(tmp_path):
         (PLAIN.replace("\nu2", "\n   \n\t\nu2"), {}),
         (PLAIN.replace("\nu2", '\n\ufeff"USER", Item ,Action,VALUE\nu2'), {}),
         (PLAIN.replace('"', "'"), {"quotechar": "'"}),
+        (PLAIN.replace("\n", ",\udce9\n").encode(errors="surrogateescape"), {}),
+        (PLAIN.replace('"a,b"', ' "a,b" '), {}),
         (PLAIN.encode("cp500"), {"encoding": "cp500"}),
     ],
     ids=lambda value: ",".join(value) if isinstance(value, dict) else "",
@@ -78,11 +81,18 @@ def test_common_csv_dialects_are_read(read_content, content, options):
     ("content", "options", "message"),
     [
         (replace_separator("::"), {}, "sep="),
+        *(
+            (f"{row}\n{PLAIN}", {}, "above its header.*skip=")
+            for row in ["u,a,,1", ",a,view,1", "u,a,view,"]
+        ),
+        ("x" * (9 << 20) + "\n" + PLAIN, {"skip": 1}, "Line 1 .*longer than 2 MB"),
+        ('{"user": 1, "item": 2}\n', {}, "dh.read_json"),
+        (PLAIN, {"escapechar": '"'}, "escapechar="),
         (BODY + PLAIN, {}, "above its header.*skip="),
         ("user,item\n" + "1,2\n" * 1500 + PLAIN, {}, "no column 'action'"),
         ("user,item\n" + "1,2\n" * 1500 + PLAIN, {"context": (), "value": None}, "Line 1502 "),
         (PLAIN + "item,user,action,value\n", {}, "Line 5 .*header that differs"),
-        (PLAIN + "day,shop,Item,User\n", {}, "Line 5 .*header that differs"),
+        (PLAIN + "day,User,Item,shop\n", {}, "Line 5 .*header that differs"),
         (PLAIN + " " * (3 << 20) + "\n" + BODY, {}, "Line 5 .*longer than 2 MB"),
         (PLAIN + "3 rows exported", {}, "Line 5 .*'3 rows exported'"),
         (PLAIN + '1,"a" b,view,1', {}, "Line 5 .*quotechar=None"),
@@ -127,7 +137,7 @@ def test_error_message_names_the_fix(read_content, content, options, message):
         ([str(10**n - 1) for n in range(17)], [10**n - 1 for n in range(17)]),
         (["1234567890123456", "12345678", "123456789"], [12345678, 123456789, 1234567890123456]),
         (["9007199254740993", "9007199254740992"], [9007199254740992, 9007199254740993]),
-        *(([odd, "7"], sorted([odd, "7"])) for odd in ["+7", "0x7", "-0", "NA", "9" * 20]),
+        *(([odd, "7"], sorted([odd, "7"])) for odd in ["+7", "0x7", "-0", "9" * 20]),
     ],
 )
 def test_ids_become_integers_only_if_lossless(read_content, items, labels):
@@ -137,7 +147,7 @@ def test_ids_become_integers_only_if_lossless(read_content, items, labels):
 
 @pytest.mark.parametrize("chunk_bytes", [1 << 16, 1 << 20])
 def test_string_id_in_a_later_chunk_makes_all_ids_strings(read_content, monkeypatch, chunk_bytes):
-    monkeypatch.setattr(csv_chunks, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(text_chunks, "BLOCK_LENGTH", chunk_bytes // 8)
     users = read_content(f'{HEADER}\n{ROWS}"x9",1,view,1\n').labels["user"]
     assert users.tolist() == sorted([*map(str, range(1, 50_001)), "x9"])
 
@@ -209,19 +219,24 @@ def test_stray_quotes_never_merge_rows(read_content):
 
 
 @pytest.mark.parametrize(
-    ("field", "expected"),
+    ("field", "escapechar", "expected"),
     [
-        (r'"12\""', '12"'),
-        (r'"a \"b\", c"', 'a "b", c'),
-        (r'"a\",b"', 'a",b'),
-        (r'"C:\dir\"', "C:\\dir\\"),
-        (r"a\b", r"a\b"),
-        ('"12"""', '12"'),
+        (r'"12\""', "\\", '12"'),
+        (r'"a \"b\", c"', "\\", 'a "b", c'),
+        (r'"a\",b"', "\\", 'a",b'),
+        (r'"AC\\DC, live"', "\\", r"AC\DC, live"),
+        (r"a\b", "\\", r"a\b"),
+        (r'"C:\dir\"', None, "C:\\dir\\"),
+        (r'"AC\\DC, live"', None, r"AC\\DC, live"),
+        ('"12"""', None, '12"'),
     ],
 )
-def test_both_quote_escapes_are_read(read_content, field, expected):
-    tensor = read_content(f"{HEADER}\n" + f"1,{field},buy,1\n" * 3)
-    assert get_cells(tensor) == {(1, expected, "buy"): 3}
+def test_escapechar_selects_the_escape(read_content, field, escapechar, expected):
+    content = f"{HEADER}\n" + f"1,{field},buy,1\n" * 3
+    assert get_cells(read_content(content, escapechar=escapechar)) == {(1, expected, "buy"): 3}
+    if escapechar and '"' in expected:
+        with pytest.raises(dh.InputError, match=r"Line 2 .*escapechar="):
+            read_content(content)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +269,7 @@ def test_a_row_with_only_unused_fields_is_a_counted_drop(read_content):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_files_match_the_csv_module_at_any_chunk_size(read_content, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(csv_chunks, "CHUNK_BYTES", rng.choice([7, 64, 300, 1 << 20]))
+    monkeypatch.setattr(text_chunks, "BLOCK_LENGTH", rng.choice([1, 8, 40, 1 << 20]))
     separator, stream, expected = rng.choice(",;\t|"), io.StringIO(newline=""), Counter()
     stream.write(HEADER.replace(",", separator) + "\n")
     for _ in range(40):
@@ -273,6 +288,68 @@ def test_random_files_match_the_csv_module_at_any_chunk_size(read_content, monke
 
 
 def test_carriage_returns_end_lines_across_chunks(read_content, monkeypatch):
-    monkeypatch.setattr(csv_chunks, "CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(csv_chunks, "MAX_RECORD_BYTES", 1 << 10)
+    monkeypatch.setattr(text_chunks, "BLOCK_LENGTH", 1 << 13)
+    monkeypatch.setattr(text_chunks, "MAX_LINE_LENGTH", 1 << 13)
     assert read_content(HEADER + "\n" + ROWS.replace("\n", "\r")).nnz == 50_000
+
+
+@pytest.mark.parametrize("marker", [r"\N", "NULL", "#N/A", "None"])
+def test_a_missing_marker_among_integer_ids_needs_na_values(read_content, marker):
+    content = f"{HEADER}\n1,a,buy,1\n{marker},b,buy,1\n"
+    with pytest.raises(dh.InputError, match=r"among numeric IDs.*na_values="):
+        read_content(content)
+    with pytest.warns(UserWarning, match="Dropped 1 rows"):
+        assert get_cells(read_content(content, na_values=marker)) == {(1, "a", "buy"): 1}
+    assert read_content(content, na_values=[]).shape[0] == 2
+    assert marker in read_content(content.replace("\n1,", "\nann,")).labels["user"]
+
+
+def test_rows_that_resemble_errors_are_read(read_content):
+    stream = io.StringIO()
+    payload = json.dumps({"size": '27"', "tags": ["a", "b"], "name": 'TV 27", black'}, indent=2)
+    rows = [["user", "item", "x", "y"], [1, "a", "user", "item"], [2, "b", "c", payload]]
+    csv.writer(stream).writerows(rows)
+    tensor = read_content(stream.getvalue(), context="y", value=None)
+    assert get_cells(tensor) == {(1, "a", "item"): 1, (2, "b", payload): 1}
+
+
+def test_line_numbers_count_blank_lines_headers_and_quoted_line_breaks(read_content):
+    content = f'Title\n{HEADER}\n\n1,"a\nb",buy,1\n,,,\n{HEADER}\n2,c,buy,many\n'
+    with pytest.raises(dh.InputError, match="'many' in line 8 "):
+        read_content(content)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        (["1,a,1.500", "2,b,3"], {"value": "x"}, "thousands="),
+        (["1,a,1", "NULL,b,1"], {}, "na_values="),
+        (["1,a,45352.5", "2,b,0"], {"time": "x"}, "time_format='excel'"),
+        (["1,a,25/03/2024", "2,b,03/25/2024"], {"time": "x"}, "time_format="),
+        (["1,a,01/03/2024", "2,b,2024-03-25"], {"time": "x"}, "time_format="),
+        (["1,a,1.70929E+12", "2,b,1709290000123"], {"time": "x"}, "line 2 .*rounded"),
+        (['1,"AC\\\\DC, live",1', '2,"a \\"b\\"",1'], {}, "escapechar="),
+        (["1,a,1.500", "2,b,3", "3,c,0.5"], {"value": "x"}, None),
+        (["1,a,01.03.2024", "2,b,25.03.2024"], {"time": "x"}, None),
+        (["1,a,03/01/2024", "2,b,03/25/2024"], {"time": "x"}, None),
+    ],
+)
+def test_checks_do_not_depend_on_the_split_into_files(tmp_path, rows, options, message):
+    (tmp_path / "all.csv").write_text("\n".join(["user,item,x", *rows]))
+    for index, row in enumerate(rows):
+        (tmp_path / f"part{index}.csv").write_text(f"user,item,x\n{row}")
+    paths = tmp_path / "all.csv", tmp_path / "part*.csv"
+    if message is None:
+        pd.testing.assert_frame_equal(*(dh.read_csv(path, **options).to_pandas() for path in paths))
+        return
+    for path in paths:
+        with pytest.raises(dh.InputError, match=message):
+            dh.read_csv(path, **options)
+
+
+@pytest.mark.parametrize(("codec", "extension"), [(bz2, "bz2"), (lzma, "xz"), (gzip, "gz")])
+def test_a_corrupt_second_stream_is_an_error(read_content, codec, extension):
+    first, second = codec.compress(PLAIN.encode()), codec.compress(b"u3,x,view,1\n")
+    assert read_content(first + second, f"log.csv.{extension}").nnz == 4
+    with pytest.raises(dh.InputError, match="is complete"):
+        read_content(first + b"?" + second[1:], f"log.csv.{extension}")

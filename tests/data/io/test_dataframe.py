@@ -208,12 +208,12 @@ def test_invalid_options_are_rejected(options, message):
 
 @pytest.mark.parametrize(
     ("users", "message"),
-    [([1, "1"], "mixes ids"), ([2.0**53, 1], "cannot tell ids apart"), ([[1], [2]], None)],
+    [([1, "1"], "mixes ids"), ([2.0**53, 1], "cannot tell ids apart")],
 )
 def test_ids_that_could_be_confused_are_rejected(users, message):
     frame = pd.DataFrame({"user": users, "item": 1})
-    with pytest.raises(dh.InputError, match=message or "its own row"):
-        dh.from_dataframe(frame if message else pa.table(frame))
+    with pytest.raises(dh.InputError, match=message):
+        dh.from_dataframe(frame)
 
 
 def test_default_partitions_follow_the_size_and_isolate_a_huge_user():

@@ -1,4 +1,7 @@
+import datetime
+
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -120,3 +123,55 @@ def test_filters_skip_partitions_and_row_groups(tmp_path, monkeypatch):
     ]:
         with pytest.raises(dh.InputError, match=message):
             dh.read_parquet(tmp_path, value="value", filters=filters)
+
+
+@pytest.mark.parametrize("is_key_stored", [True, False])
+def test_date_partitions_take_a_date_filter(tmp_path, is_key_stored):
+    days = [datetime.date(2024, 3, day) for day in (1, 2, 3)]
+    log = {"user": [1, 2, 3], "item": [7, 7, 7], "date": days}
+    if is_key_stored:
+        pl.DataFrame(log).write_parquet(tmp_path, partition_by="date")
+    else:
+        pq.write_to_dataset(pa.table(log), tmp_path, partition_cols=["date"])
+    for filters in (
+        [("date", ">=", days[1])],
+        [("date", "in", days[1:])],
+        pc.field("date") > days[0],
+    ):
+        assert dh.read_parquet(tmp_path, filters=filters).labels["user"].tolist() == [2, 3]
+
+
+def test_zero_padded_partitions_take_integer_and_text_filters(tmp_path):
+    log = pd.DataFrame({"user": [1, 2, 3], "item": 7, "month": ["08", "09", "10"]})
+    log.to_parquet(tmp_path, partition_cols=["month"])
+    for filters in [("month", ">=", 9)], [("month", "in", [9, 10])], pc.field("month") > 8:
+        expected = pq.read_table(tmp_path, filters=filters)["user"].to_pylist()
+        assert dh.read_parquet(tmp_path, filters=filters).labels["user"].tolist() == expected
+    for filters in [("month", "=", "09")], [("month", "in", ["09"])]:
+        tensor = dh.read_parquet(tmp_path, context="month", filters=filters)
+        assert get_cells(tensor) == {(2, 7, "09"): 1}
+
+
+def test_a_key_above_the_root_does_not_filter_a_stored_column(tmp_path):
+    (root := tmp_path / "date=2024-01-01" / "export").mkdir(parents=True)
+    log = pd.DataFrame({"user": [1, 2], "item": 7, "date": ["2024-01-01", "2024-03-01"]})
+    log.to_parquet(root / "0.parquet")
+    for path in root, root / "*.parquet", root / "0.parquet":
+        assert get_cells(dh.read_parquet(path, filters=[("date", ">", "2024-02")])) == {(2, 7): 1}
+
+
+def test_page_checksums_are_verified(tmp_path):
+    path, options = tmp_path / "log.parquet", {"compression": "none", "use_dictionary": False}
+    table = pa.table({"user": range(1000, 1100), "item": [7] * 100})
+    pq.write_table(table, path, write_page_checksum=True, **options)
+    content = bytearray(path.read_bytes())
+    content[content.index((1050).to_bytes(8, "little")) + 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(dh.InputError, match="checksum"):
+        dh.read_parquet(path)
+
+
+def test_periods_are_read_as_their_start_times(tmp_path):
+    log = pd.DataFrame({"user": [1], "item": [2], "time": pd.period_range("2024-03-01", periods=1)})
+    log.to_parquet(tmp_path / "log")
+    assert dh.read_parquet(tmp_path / "log", time="time").time_range[0] == 1709251200
