@@ -51,7 +51,7 @@ USERS_PER_CHUNK = 250
 
 def load_period(directory, log, period):
     """Return the training events, and the later events on their items, with codes as IDs."""
-    events = pd.read_parquet(directory / LOGS[log] / f"{log}.parquet")
+    events = pd.read_parquet(next(directory.glob(f"*/{log}.parquet")))
     if log == "online_retail":
         events = events[events["action"] == "buy"].drop(columns="action")
     events = events.filter(["user", "item", "action", "time"])

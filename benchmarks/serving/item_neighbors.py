@@ -6,12 +6,13 @@ from scipy.sparse import csr_array
 
 import daskhoals as dh
 from benchmarks.common import MarkdownTable, create_parser
-from benchmarks.evaluation.next_period import LIST_LENGTH, compute_ndcg, load_period
+from benchmarks.evaluation.next_period import LIST_LENGTH, PERIODS, load_period
 
 BASKET_TASKS = [
     ("rees46_electronics", "buy"),
     ("rees46_electronics", "cart"),
     ("rees46_electronics", "view"),
+    ("complete_journey", None),
     ("online_retail", None),
     ("amazon_grocery", None),
 ]
@@ -57,13 +58,18 @@ def list_by_raw_counts(groups, items, queries):
     return lists.groupby("item").head(LIST_LENGTH)
 
 
-def report_related_items(directory):
-    """Predict the rest of each later basket from one of its items, drawn at random."""
+def report_related_items(directory, period):
+    """Predict the rest of each later basket from one of its items, drawn at random.
+
+    Each cell has the NDCG, and the mean number of hits in a list.
+    """
     table = MarkdownTable(
         "log", "action", "baskets", "counts by user", "counts by basket", "related_items"
     )
     for log, action in BASKET_TASKS:
-        train, later = load_period(directory, log, "test")
+        if (log, period) == ("online_retail", "validation"):
+            continue  # This log is held out from tuning.
+        train, later = load_period(directory, log, period)
         tensor = dh.from_dataframe(train, context=["action"] if action else [], time="time")
         if action:
             train, later = (side[side["action"] == action] for side in (train, later))
@@ -78,23 +84,25 @@ def report_related_items(directory):
             list_by_raw_counts(train_baskets["basket"], train_baskets["item"], items),
             model.related_items(items, LIST_LENGTH, action and {"action": action}),
         ]
-        scores = [
-            compute_ndcg(
-                queries.merge(lists)[["basket", "related", "score"]].set_axis(
-                    ["user", "item", "score"], axis=1
-                ),
+        scores = []
+        for lists in candidates:
+            lists = queries.merge(lists)[["basket", "related", "score"]]
+            result = dh.evaluate(
+                lists.set_axis(["user", "item", "score"], axis=1),
                 rest.rename(columns={"basket": "user"}),
+                LIST_LENGTH,
+                ["ndcg", "precision"],
             )
-            for lists in candidates
-        ]
+            scores.append(f"{result['ndcg']:.3f} ({LIST_LENGTH * result['precision']:.2f})")
         table.add_row(log, action or "all", len(queries), *scores)
 
 
 if __name__ == "__main__":
     parser = create_parser(__doc__)
     parser.add_argument("--rank", type=int, help="the rank of HOALS; by default, automatic")
+    parser.add_argument("--period", choices=PERIODS, default="test")
     args = parser.parse_args()
     if args.data is None:
         parser.error("this benchmark needs --data")
-    report_related_items(args.data)
+    report_related_items(args.data, args.period)
     report_similar_items(args.data, args.rank or "auto")

@@ -15,6 +15,11 @@ RULES = {
     "where, 2 per brand": {"where": WHERE, "max_per": {"brand": 2}},
     "where, 1 per category": {"where": WHERE, "max_per": {"category_id": 1}},
     "where, 1 per category and brand": {"where": WHERE, "max_per": {"category_id": 1, "brand": 1}},
+    "where_not": {"where_not": {"in_stock": False}},
+    "only": {"only": "all"},
+    "boost from 1 to 2": {"boost": "margin"},
+    "boost 1,000 on 20 items": {"boost": "promotion"},
+    "temperature=1": {"temperature": 1},
     "diversity=0.3": {"diversity": 0.3},
     "diversity=0.6": {"diversity": 0.6},
 }
@@ -42,7 +47,10 @@ def fit_model(directory):
     # The item table has no stock, so a random 85% of the items are in stock.
     catalog["in_stock"] = np.random.default_rng(0).random(len(catalog)) < 0.85
     tensor = dh.from_dataframe(train, context="action", time="time").with_features(items=catalog)
-    return dh.HOALS(rank=64).fit(tensor), later[later["user"].isin(train["user"])], catalog
+    model, rng = dh.HOALS(rank=64).fit(tensor), np.random.default_rng(1)
+    boosts = catalog[["item"]].assign(margin=1 + rng.random(len(catalog)), promotion=1)
+    boosts.loc[rng.choice(boosts.index, 20, replace=False), "promotion"] = 1000
+    return model.update(item_features=boosts), later[later["user"].isin(train["user"])], catalog
 
 
 def report_rules(model, later):

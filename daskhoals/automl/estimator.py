@@ -237,6 +237,7 @@ class AutoRecommender(Recommender):
     recommend_all = _with_task_defaults(Recommender.recommend_all)
     recommend_from = _with_task_defaults(Recommender.recommend_from)
     likeliest_users = _with_task_defaults(Recommender.likeliest_users)
+    related_items = _with_task_defaults(Recommender.related_items)
     explain = _with_task_defaults(Recommender.explain)
     query_vectors = _with_task_defaults(Recommender.query_vectors)
     item_vectors = _with_task_defaults(Recommender.item_vectors)

@@ -63,6 +63,12 @@ def read_with_schema(schema: Schema, frame: object) -> Tensor:
     table_schema = schema._replace(derived=_select_derived_modes(schema, column_names))
     if not table_schema.derived and not has_column(column_names, schema.time):
         table_schema = table_schema._replace(time=None)
+    if missing := [name for name in table_schema.columns if not has_column(column_names, name)]:
+        fields = ", ".join(f"{name!r}: ..." for name in dict.fromkeys([schema.item, *missing]))
+        raise InputError(
+            f"The events have no column {missing[0]!r}, which the model was fitted with. Pass a "
+            f"table with that column, or one dict for each event, as in [{{{fields}}}]."
+        )
     with ignore_client():  # The model is in this process, so its events need no cluster.
         tensor = read_frame(frame, table_schema, {}, None)
     _check_derived_levels(schema, tensor)

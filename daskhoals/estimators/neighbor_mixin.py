@@ -74,12 +74,13 @@ class NeighborMixin(FittedStateMixin):
         *,
         where_not: WhereSpec = None,
         banned: Ids | None = None,
+        min_users: int = 0,
     ) -> pd.DataFrame:
         """Find the items that go with each item, such as those that are bought together.
 
-        The score counts the users who have both items in `context`. A user counts less if the two
-        events are days apart, or if the user has many items. A pair that occurs mostly in other
-        contexts counts less, and fills a short list. Items without a common user are not listed.
+        The score counts the users who have both items in `context`, and a user counts less if the
+        two events are days apart. An item that is in most baskets, such as a shopping bag, ranks
+        low. Pairs that occur only in other contexts fill a short list, with the ``support`` 0.
 
         Parameters
         ----------
@@ -95,12 +96,15 @@ class NeighborMixin(FittedStateMixin):
         $where $where_not
         banned : scalar or array-like, optional
             Item IDs that must not be listed.
+        min_users : int, default 0
+            Minimum ``support`` of a listed pair. With 1, every pair has occurred in `context`.
 
         Returns
         -------
         pandas.DataFrame
-            One row per pair, with the item column, ``related`` (the other item's ID), ``score`` and
-            ``rank`` (starting at 1).
+            One row per pair, with the item column, ``related`` (the other item's ID), ``score``,
+            ``rank`` (starting at 1) and ``support``, the number of users who have both items in
+            `context`.
 
         Raises
         ------
@@ -113,11 +117,11 @@ class NeighborMixin(FittedStateMixin):
         >>> tensor = dh.from_dataframe(dh.shop_log(60, 30, 10).compute(), context="action")
         >>> model = dh.HOALS(rank=4, n_iter=2).fit(tensor)
         >>> model.related_items(16, n=3, context={"action": "buy"}).columns.tolist()
-        ['item', 'related', 'score', 'rank']
+        ['item', 'related', 'score', 'rank', 'support']
         """
         model = self._model
         allowed = mask_neighbor_items(model, among, banned, where, where_not)
-        return related.find_related_items(model, items, n, context, allowed)
+        return related.find_related_items(model, items, n, context, allowed, min_users)
 
     def similar_users(
         self, users: Ids, n: int = 10, among: Ids | None = None, *, banned: Ids | None = None

@@ -133,8 +133,12 @@ def get_known_codes(
     if skip_unknown and not unknown.all():
         return ids[~unknown], codes[~unknown]
     if unknown.any():
+        examples = [
+            label.item() if isinstance(label, np.number | np.str_) else label
+            for label in ids[unknown][:5]
+        ]
         raise InputError(
-            f"The model has no events of {name} {ids[unknown][:5].tolist()}. Leave those out, or "
-            "add their events with update."
+            f"The model has no events of {name} {examples}. Pass IDs that occur in its events, or "
+            "add events of these with update."
         )
     return ids, codes

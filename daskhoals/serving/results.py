@@ -45,13 +45,14 @@ def build_result_frame(
     labels: pd.Index,
     top: tuple[np.ndarray, ...],
     cold: np.ndarray | None = None,
+    extra_name: str = "propensity",
 ) -> pd.DataFrame:
     """Convert top-N arrays to a DataFrame with one row per recommendation.
 
-    `top` holds the codes, the scores and optionally the propensities, each of shape (requests, n).
-    The code -1 is padding. The other codes index `labels`, which are returned in the column `name`.
+    `top` holds the codes, the scores and optionally the column `extra_name`, each of shape
+    (requests, n). The code -1 is padding. The others index `labels`, which form the column `name`.
     """
-    codes, scores, *propensities = top
+    codes, scores, *extra = top
     is_filled = codes >= 0
     rows, positions = is_filled.nonzero()
     id_columns = {key: column.take(rows) for key, column in request_columns.items()}
@@ -59,6 +60,6 @@ def build_result_frame(
     result_columns = {"score": scores[is_filled], "rank": positions + 1}
     if cold is not None:
         result_columns["cold"] = cold[rows]
-    if propensities:
-        result_columns["propensity"] = propensities[0][is_filled]
+    if extra:
+        result_columns[extra_name] = extra[0][is_filled]
     return to_frame(id_columns, result_columns)

@@ -284,6 +284,12 @@ def test_similar_users_omit_banned_users(model):
     assert model.similar_users(0, 3, banned=neighbors[0])["similar"].tolist() == neighbors[1:]
 
 
+@pytest.mark.parametrize("events", [[5, 6], {"item": 5}, pd.DataFrame({"user": [1], "item": 5})])
+def test_session_without_actions_gets_an_example_with_them(model, events):
+    with pytest.raises(dh.InputError, match=r"no column 'action'.*\[\{'item': ..., 'action'"):
+        model.recommend_from(events)
+
+
 def test_arguments_that_do_not_apply_are_rejected(model):
     with pytest.raises(dh.InputError, match="max_per_user is 0"):
         model.likeliest_users([1, 2], max_per_user=0)
