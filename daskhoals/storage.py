@@ -3,28 +3,20 @@
 import io
 import os
 import shutil
-import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
-from typing import IO, Any
+from tempfile import TemporaryFile
+from typing import IO
 
-import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from daskhoals.atomic_file import remove_temporary_files, replace_atomically
+from daskhoals.atomic_file import delete_with_temporary_files, replace_atomically
 from daskhoals.errors import InputError
-from daskhoals.locks import get_lock
+from daskhoals.remote_file import Precondition, RemoteFile
+from daskhoals.urls import PathOrUrl, StorageOptions, open_file_system, redact_text
 
-type PathOrUrl = str | os.PathLike[str]
 type FileTarget = PathOrUrl | IO[bytes]
-type StorageOptions = Mapping[str, Any] | None
-
-# Object stores publish an object only when its upload is complete, so they need no rename.
-OBJECT_STORE_PROTOCOLS = frozenset({"s3", "gs", "gcs", "abfs", "az", "oss", "oci"})
-# A download overlaps a replacement rarely, so this many in a row indicate another fault.
-MAX_DOWNLOAD_ATTEMPTS = 5
 
 
 class LocalFile:
@@ -36,6 +28,10 @@ class LocalFile:
     def __str__(self) -> str:
         return str(self.path)
 
+    def get_locations(self) -> tuple[str, ...]:
+        """Return the keys of this file: its real path, and that of a link, which can change."""
+        return str(self.path.resolve()), os.path.abspath(self.path)
+
     def is_file(self) -> bool:
         return self.path.is_file()
 
@@ -44,9 +40,11 @@ class LocalFile:
         return not target.is_dir() and os.access(target.parent, os.W_OK | os.X_OK)
 
     @contextmanager
-    def open_replacement(self) -> Iterator[IO[bytes]]:
+    def open_replacement(self, precondition: Precondition | None = None) -> Iterator[IO[bytes]]:
         """Yield a file that atomically replaces this one if the block succeeds."""
         with replace_atomically(self.path) as temporary, temporary.open("wb") as file:
+            if precondition and self.is_file():
+                self.read_with(precondition)
             yield file
 
     def read_with[T](self, parse: Callable[[IO[bytes]], T]) -> T:
@@ -56,88 +54,7 @@ class LocalFile:
 
     def delete_file(self) -> None:
         """Delete the file, and any temporary files left by an interrupted write."""
-        self.path.unlink(missing_ok=True)
-        remove_temporary_files(self.path)
-
-
-class RemoteFile:
-    """A path on an fsspec file system. Transfers pass through a local temporary file."""
-
-    def __init__(self, system: fsspec.AbstractFileSystem, path: str) -> None:
-        self.system, self.path = system, path
-
-    def __str__(self) -> str:
-        return self.system.unstrip_protocol(self.path)  # Omits any credentials in the URL.
-
-    def is_file(self) -> bool:
-        return self._get_version() is not None
-
-    def is_writable(self) -> bool:
-        """Return whether the path can name a file. Only an upload can check the permissions."""
-        return not self.system.isdir(self.path)
-
-    @contextmanager
-    def open_replacement(self) -> Iterator[IO[bytes]]:
-        """Yield a file that is uploaded in place of this one if the block succeeds."""
-        with get_lock(str(self)), TemporaryDirectory() as directory:
-            local_path = Path(directory, "upload")
-            with local_path.open("wb") as file:
-                yield file
-            try:
-                self._upload_file(str(local_path))
-            except FileNotFoundError as error:
-                raise InputError(
-                    f"Cannot write {str(self)!r} ({error}). Create its bucket or directory first."
-                ) from error
-
-    def read_with[T](self, parse: Callable[[IO[bytes]], T]) -> T:
-        """Return the result of `parse` on a download of the file.
-
-        A download in several ranges can mix two versions. `parse` must then raise, and the
-        download is repeated.
-        """
-        for _ in range(MAX_DOWNLOAD_ATTEMPTS - 1):
-            version = self._get_version()
-            try:
-                return self._download_and_parse(parse)
-            except OSError, InputError:
-                if self._get_version() == version:
-                    raise
-        return self._download_and_parse(parse)
-
-    def delete_file(self) -> None:
-        with suppress(FileNotFoundError):
-            self.system.rm_file(self.path)
-
-    def _get_version(self) -> str | None:
-        """Return a key that changes when the file is replaced, or None if there is no file."""
-        self.system.invalidate_cache(self.path)
-        try:
-            info = self.system.info(self.path)
-        except FileNotFoundError:
-            return None
-        return repr(info) if info["type"] == "file" else None
-
-    def _upload_file(self, local_path: str) -> None:
-        protocol = self.system.protocol
-        if OBJECT_STORE_PROTOCOLS.intersection(
-            [protocol] if isinstance(protocol, str) else protocol
-        ):
-            self.system.put_file(local_path, self.path)
-            return
-        temporary = RemoteFile(self.system, f"{self.path}.{uuid.uuid4().hex}.tmp")
-        try:
-            self.system.put_file(local_path, temporary.path)
-            self.system.mv(temporary.path, self.path)
-        finally:
-            temporary.delete_file()
-
-    def _download_and_parse[T](self, parse: Callable[[IO[bytes]], T]) -> T:
-        # Windows cannot delete a file that `parse` has memory-mapped.
-        with TemporaryDirectory(ignore_cleanup_errors=True) as directory:
-            local_path = Path(directory, "download")
-            self.system.get_file(self.path, str(local_path))
-            return LocalFile(local_path).read_with(parse)
+        delete_with_temporary_files(self.path)
 
 
 class OpenFile:
@@ -147,7 +64,15 @@ class OpenFile:
         self.file = file
 
     def __str__(self) -> str:
-        return str(getattr(self.file, "name", "the open file"))
+        return redact_text(str(getattr(self.file, "name", "the open file")))
+
+    def get_locations(self) -> tuple[str, ...]:
+        """Return the keys of the local file that is open for reading, if it is one."""
+        if isinstance(self.file, io.BufferedReader | io.FileIO) and self.file.readable():
+            name = getattr(self.file, "name", None)
+            if isinstance(name, str | os.PathLike):
+                return LocalFile(name).get_locations()
+        return ()
 
     def is_file(self) -> bool:
         return True
@@ -156,7 +81,7 @@ class OpenFile:
         return True
 
     @contextmanager
-    def open_replacement(self) -> Iterator[IO[bytes]]:
+    def open_replacement(self, precondition: Precondition | None = None) -> Iterator[IO[bytes]]:
         """Yield a file whose content is appended at the current position if the block succeeds."""
         with TemporaryFile() as temporary:
             yield temporary
@@ -188,20 +113,14 @@ class OpenFile:
 def locate_file(path: PathOrUrl, storage_options: StorageOptions = None) -> LocalFile | RemoteFile:
     """Return the file at a local path or an fsspec URL."""
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"Expected a path, a URL or an open binary file, not {path!r:.100}.")
+        value = redact_text(repr(path))
+        raise InputError(f"Expected a path, a URL or an open binary file, not {value:.100}.")
     if "://" not in str(path):
         return LocalFile(path)
-    try:
-        system, system_path = fsspec.url_to_fs(str(path), **storage_options or {})
-    except (ImportError, ValueError, TypeError) as error:
-        protocol = str(path).partition("://")[0]
-        raise InputError(
-            f"Cannot open a URL with the protocol {protocol!r}: {error}. Check the URL and "
-            "storage_options=, and install the fsspec package for that protocol."
-        ) from error
+    system, system_path = open_file_system(path, storage_options)
     if isinstance(system, LocalFileSystem):
         return LocalFile(system_path)
-    return RemoteFile(system, system_path)
+    return RemoteFile(os.fspath(path), system, system_path)
 
 
 def resolve_target(
@@ -209,7 +128,8 @@ def resolve_target(
 ) -> LocalFile | RemoteFile | OpenFile:
     """Return the file at a local path or an fsspec URL, or wrap an open binary file."""
     if isinstance(target, io.TextIOBase) or getattr(target, "closed", False):
-        raise InputError(f"{target!r} is closed or in text mode. Open it in mode 'rb' or 'wb'.")
+        value = redact_text(repr(target))
+        raise InputError(f"{value} is closed or in text mode. Open it in mode 'rb' or 'wb'.")
     if not isinstance(target, str | os.PathLike) and (
         hasattr(target, "read") or hasattr(target, "write")
     ):

@@ -50,7 +50,7 @@ def open_file_system(
         except Exception as error:  # Each file system raises its own types when it connects.
             raise InputError(
                 f"Cannot open {redact_url(url)!r}: {error}. Check the URL and storage_options=, "
-                "and install the fsspec package for its protocol."
+                f"and install the fsspec package for the protocol {url.partition('://')[0]!r}."
             ) from error
 
 

@@ -165,6 +165,7 @@ class AutoRecommender(Recommender):
                 _task=copy.deepcopy(settings),
                 model_=model,
                 _sweeps=sweeps,
+                _file_versions={},
             )
         if fallback:
             advice = f"A time_budget above {self.time_budget:g} allows a longer final fit."

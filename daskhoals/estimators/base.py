@@ -20,11 +20,13 @@ from daskhoals.kernels.decomposition import Decomposition
 from daskhoals.kernels.objective import Objective
 from daskhoals.locks import get_lock
 from daskhoals.persistence import model_format
+from daskhoals.persistence.file_versions import FileVersion
 from daskhoals.persistence.search_index import encode_search_index, restore_search_index
 from daskhoals.serving import batch_ids, display, feature_updates, updates, warm_up, xarray_views
 from daskhoals.serving.model import FittedModel, Reranker
 from daskhoals.serving.type_aliases import Ids, Table
-from daskhoals.storage import FileTarget, StorageOptions
+from daskhoals.storage import FileTarget
+from daskhoals.urls import StorageOptions
 from daskhoals.validation import check_choice
 
 if TYPE_CHECKING:
@@ -79,6 +81,8 @@ class Recommender(InferenceMixin, BaseEstimator):
 
     keep_history: bool = True
     _sweeps: list[dict[str, Any]]
+    # The files loaded or saved since the last fit. The dict is replaced, never modified.
+    _file_versions: dict[str, FileVersion] = {}  # noqa: RUF012
     # Maps a key of the model file to the name of a further fitted attribute.
     _saved_attributes: ClassVar[dict[str, str]] = {}
 
@@ -148,7 +152,8 @@ class Recommender(InferenceMixin, BaseEstimator):
             )
             model = feature_updates.attach_feature_tables(self._extend_model(model, events), tensor)
             model = self._learn_attributes(model, tensor)
-            self.__dict__.update(model_=model, _sweeps=sweeps)  # Atomic for a concurrent save.
+            # One call, which is atomic for a concurrent save.
+            self.__dict__.update(model_=model, _sweeps=sweeps, _file_versions={})
         log_fit_result(type(self).__name__, model, sweeps, time.perf_counter() - start_time)
         return self
 
@@ -288,8 +293,9 @@ class Recommender(InferenceMixin, BaseEstimator):
         Raises
         ------
         InputError
-            If the estimator is not fitted, `path` is invalid, or a parameter has a type that the
-            file format does not support.
+            If the estimator is not fitted, `path` is invalid, a parameter has a type that the
+            file format does not support, or another writer has changed the file since this
+            estimator loaded it.
 
         Examples
         --------
@@ -300,7 +306,7 @@ class Recommender(InferenceMixin, BaseEstimator):
         """
         from daskhoals.persistence import zarr_store  # zarr is slow to import.
 
-        zarr_store.write_tree(path, self._build_tree, storage_options)
+        zarr_store.write_tree(path, self._build_tree, storage_options, self)
 
     def _build_tree(self) -> dict[str, Any]:
         """Return the content of the model file."""

@@ -1,5 +1,6 @@
 """Higher Order ALS."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -28,6 +29,7 @@ from daskhoals.execution.factory import open_executor
 from daskhoals.execution.task_graph import get_dependencies
 from daskhoals.serving.model import FittedModel
 from daskhoals.storage import locate_file
+from daskhoals.urls import redact_url
 from daskhoals.validation import check_choice, check_integer, check_number, is_auto
 
 # Limits on a rank, and on the product of the context ranks (the number of core slices). The solvers
@@ -216,6 +218,12 @@ class HOALS(Recommender):
             return get_dependencies(
                 plan.stages[-1].build_next_sweep(executor.persist(plan.start), [])
             )
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        displayed = copy.copy(self)
+        if isinstance(getattr(self, "checkpoint", None), str):
+            displayed.checkpoint = redact_url(str(self.checkpoint))
+        return super(HOALS, displayed).__repr__(N_CHAR_MAX)
 
     def _factorize(self, tensor: Tensor) -> Fit:
         config, checkpoint = self._build_config(tensor), None

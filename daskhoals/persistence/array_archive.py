@@ -5,7 +5,6 @@ writes the metadata and the chunks of string arrays. ``zipfile`` writes the arch
 ``ZipStore`` neither aligns a member nor streams it.
 """
 
-import mmap
 import struct
 import sys
 import zipfile
@@ -20,6 +19,8 @@ import zarr
 from zarr.storage import MemoryStore, ZipStore
 
 from daskhoals.kernels.simd import CACHE_LINE_BYTES
+from daskhoals.persistence.file_mapping import map_file
+from daskhoals.persistence.file_versions import compute_digest
 
 # Strings per chunk, which bounds the Python objects that exist at once while reading or writing.
 STRING_CHUNK_SIZE = 2**16
@@ -34,12 +35,21 @@ PADDING_FIELD_ID = 0x4453  # Any unassigned ID; readers skip extra fields that t
 
 
 def write_archive(
-    file: IO[bytes], attributes: dict[str, Any], arrays: Mapping[str, np.ndarray | pd.Index]
-) -> None:
-    """Write a group with `attributes` and `arrays` to `file`. An index must hold strings."""
+    file: IO[bytes],
+    attributes: dict[str, Any],
+    arrays: Mapping[str, np.ndarray | pd.Index],
+    comment: bytes = b"",
+) -> str:
+    """Write a group with `attributes` and `arrays` to `file`, and return the archive's digest.
+
+    An index must hold strings.
+    """
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
         pending_members: dict[str, Any] = {}
-        group = zarr.create_group(MemoryStore(pending_members), attributes=attributes)
+        group = zarr.create_group(
+            MemoryStore(pending_members), attributes=attributes, zarr_format=3
+        )
         for name, array in arrays.items():
             if isinstance(array, pd.Index):
                 _write_strings(group, name, array)
@@ -47,6 +57,7 @@ def write_archive(
                 _write_numbers(archive, group, name, array)
         for name, content in pending_members.items():
             archive.writestr(name, content.to_bytes())
+        return compute_digest(archive)
 
 
 def _write_strings(group: zarr.Group, name: str, strings: pd.Index) -> None:
@@ -86,17 +97,17 @@ class ArchiveReader:
     """Reads the arrays of an archive, and verifies the checksum of each.
 
     With `use_mmap`, a numeric array is a copy-on-write view of the file. It stays valid after the
-    file is closed, deleted or replaced by a rename.
+    file is closed, deleted or replaced.
     """
 
     def __init__(self, file: IO[bytes], use_mmap: bool) -> None:
         self._archive = zipfile.ZipFile(file)
         self._group: Any = zarr.open_group(
-            ZipStore(file, mode="r"), mode="r", use_consolidated=False
+            ZipStore(file, mode="r"), mode="r", use_consolidated=False, zarr_format=3
         )
         self.attributes: dict[str, Any] = self._group.attrs.asdict()
-        # A read-only mapping would make numba compile a second version of each kernel.
-        self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if use_mmap else None
+        self.digest = compute_digest(self._archive)
+        self._mapping = map_file(file, self.digest) if use_mmap else None
 
     def read_array(self, name: str) -> np.ndarray:
         """Return the numeric array `name`."""

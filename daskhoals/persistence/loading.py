@@ -6,7 +6,8 @@ from typing import Any
 from daskhoals.errors import InputError
 from daskhoals.persistence import zarr_store
 from daskhoals.persistence.model_format import migrate_format_1
-from daskhoals.storage import FileTarget, StorageOptions
+from daskhoals.storage import FileTarget
+from daskhoals.urls import StorageOptions
 from daskhoals.validation import check_choice
 
 # The only classes that a model file can name, and where each is imported from on demand.
@@ -38,7 +39,7 @@ def load(path: FileTarget, mmap: bool = False, storage_options: StorageOptions =
     mmap : bool, default False
         Map the arrays into memory instead of copying them. Processes that map the same local file
         share one copy of the factors, the history and the search index. The model stays valid
-        when ``save`` or a rename replaces the file, but the file must not be overwritten in place.
+        when the file is replaced and, on Linux, when it is overwritten in place.
     storage_options : dict, optional
         Options of the URL's file system, such as credentials.
 

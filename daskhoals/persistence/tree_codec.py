@@ -16,6 +16,7 @@ import pandas as pd
 
 from daskhoals.errors import InputError
 from daskhoals.persistence.array_archive import ArchiveReader
+from daskhoals.urls import redact_url
 
 
 def encode_value(value: Any, path: str, arrays: dict[str, np.ndarray | pd.Index]) -> Any:
@@ -83,9 +84,13 @@ def _get_library_class(estimator: object) -> type | None:
 def _get_parameters(estimator: object, estimator_class: type) -> dict[str, Any]:
     """Return the parameters of `estimator_class`, with defaults for those a subclass omits."""
     parameters = inspect.signature(estimator_class).parameters.values()
-    return {
+    values = {
         parameter.name: getattr(estimator, parameter.name, parameter.default)
         for parameter in parameters
+    }
+    return {
+        name: redact_url(value) if isinstance(value, str) else value
+        for name, value in values.items()
     }
 
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -10,9 +11,12 @@ import pandas as pd
 
 import daskhoals
 from daskhoals.errors import InputError
+from daskhoals.locks import get_lock
+from daskhoals.persistence import file_versions
 from daskhoals.persistence.array_archive import ArchiveReader, write_archive
 from daskhoals.persistence.tree_codec import decode_value, encode_value
-from daskhoals.storage import FileTarget, StorageOptions, resolve_target
+from daskhoals.storage import FileTarget, resolve_target
+from daskhoals.urls import StorageOptions
 
 # The format version that is written, and the newest that can be read.
 FORMAT_VERSION = 2
@@ -20,29 +24,46 @@ logger = logging.getLogger(__name__)
 
 
 def write_tree(
-    path: FileTarget, get_tree: Callable[[], dict[str, Any]], storage_options: StorageOptions = None
+    path: FileTarget,
+    get_tree: Callable[[], dict[str, Any]],
+    storage_options: StorageOptions = None,
+    estimator: object = None,
 ) -> None:
     """Write the result of `get_tree` to `path`, replacing any existing file atomically.
 
     `get_tree` is called after the path is locked, so an older state never replaces a newer one.
+    Raise ``InputError`` if the file has changed since `estimator` loaded or saved it.
     """
     start_time, target = time.perf_counter(), resolve_target(path, storage_options)
     if not target.is_writable():
         raise InputError(
             f"Cannot save to {str(target)!r}. Name a file in a writable directory that exists."
         )
-    with target.open_replacement() as file:
-        arrays: dict[str, np.ndarray | pd.Index] = {}
-        attributes = {
-            "format": "daskhoals",
-            "version": FORMAT_VERSION,
-            "written_by": daskhoals.__version__,
-            "tree": {name: encode_value(value, name, arrays) for name, value in get_tree().items()},
-        }
-        write_archive(file, attributes, arrays)
-        byte_count = file.tell()
+    locations = target.get_locations()
+    with get_lock(locations[:1] or id(path)):  # Held until the new version is recorded.
+        versions = file_versions.get_versions(estimator, locations)
+        is_loaded = any(version.is_loaded for version in versions)
+        precondition = partial(file_versions.check_unchanged, str(target), versions)
+        with target.open_replacement(precondition if versions else None) as file:
+            comment = file_versions.REVISION_COMMENT if is_loaded else b""
+            digest = write_archive(file, *_encode_tree(get_tree()), comment)
+            byte_count = file.tell()
+        version = file_versions.FileVersion(digest, is_loaded)
+        file_versions.record_version(estimator, locations, version)
     seconds = time.perf_counter() - start_time
     logger.info("Saved %s: %d bytes in %.3f s.", target, byte_count, seconds)
+
+
+def _encode_tree(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray | pd.Index]]:
+    """Return the attributes and the arrays of the zarr group that represents `tree`."""
+    arrays: dict[str, np.ndarray | pd.Index] = {}
+    attributes = {
+        "format": "daskhoals",
+        "version": FORMAT_VERSION,
+        "written_by": daskhoals.__version__,
+        "tree": {name: encode_value(value, name, arrays) for name, value in tree.items()},
+    }
+    return attributes, arrays
 
 
 def read_tree(
@@ -72,7 +93,10 @@ def read_tree(
                     f"{FORMAT_VERSION} that this daskhoals reads. Upgrade daskhoals."
                 )
             tree = {name: decode_value(value, reader, construct) for name, value in tree.items()}
-            return build(tree, version)
+            result = build(tree, version)
+            file_version = file_versions.FileVersion(reader.digest, is_loaded=True)
+            file_versions.record_version(result, source.get_locations(), file_version)
+            return result
         except InputError, MemoryError, PermissionError, ImportError:
             raise
         except Exception as error:  # zipfile, zarr, JSON and the codecs raise many types on damage.

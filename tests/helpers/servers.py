@@ -1,11 +1,16 @@
 """Loopback servers that the tests start."""
 
 import socket
+import threading
 import uuid
 from contextlib import contextmanager
 
 import fsspec
 from moto.server import ThreadedMotoServer
+from pyftpdlib.authorizers import DummyAuthorizer
+from pyftpdlib.handlers import FTPHandler
+from pyftpdlib.ioloop import IOLoop
+from pyftpdlib.servers import FTPServer
 
 
 def find_free_port():
@@ -34,3 +39,26 @@ def start_s3_server():
         yield f"s3://{bucket}", options
     finally:
         server.stop()
+
+
+@contextmanager
+def start_ftp_server(directory, user, password):
+    """Yield the address of a new FTP server on which `user` may change `directory`."""
+    authorizer = DummyAuthorizer()
+    authorizer.add_user(user, password, str(directory), perm="elradfmw")
+    handler = type("Handler", (FTPHandler,), {"authorizer": authorizer, "auth_failed_timeout": 0})
+    server = FTPServer(("127.0.0.1", 0), handler, ioloop=IOLoop())
+    is_stopped = threading.Event()
+
+    def serve_requests():
+        while not is_stopped.is_set():
+            server.ioloop.loop(0.01, blocking=False)
+        server.close_all()
+
+    thread = threading.Thread(target=serve_requests, daemon=True)
+    thread.start()
+    try:
+        yield "{}:{}".format(*server.address)
+    finally:
+        is_stopped.set()
+        thread.join()
