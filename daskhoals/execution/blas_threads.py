@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
@@ -68,3 +68,9 @@ def limit_blas_threads() -> Iterator[None]:
             yield
     finally:
         _limit.release(holder)
+
+
+def call_with_one_blas_thread[Result](function: Callable[..., Result], *args: object) -> Result:
+    """Run a task under the limit, which Dask sets only for a worker that has a nanny."""
+    with limit_blas_threads():
+        return function(*args)

@@ -22,6 +22,7 @@ from dask.utils import funcname
 from distributed import Client, Future, KilledWorker
 
 from daskhoals.execution import transfer
+from daskhoals.execution.blas_threads import call_with_one_blas_thread
 from daskhoals.execution.executor import Executor
 from daskhoals.execution.fusion import fuse_tasks
 from daskhoals.execution.task_graph import (
@@ -168,7 +169,7 @@ class DistributedExecutor(Executor):
                 value = large_arguments[id(value)]
             return TaskRef(value.key) if isinstance(value, Future) else value
 
-        graph = build_dask_graph(nodes, get_key, convert_argument)
+        graph = build_dask_graph(nodes, get_key, convert_argument, _limit_task_threads)
         tasks, keys = graph.tasks, [get_key(node) for node in nodes]
         if any(index is not None for index in graph.partition_indices.values()):
             with use_worker_group(ALL_WORKERS):
@@ -231,6 +232,10 @@ class DistributedExecutor(Executor):
             if worker in threads or joined
         ]
         self._threads_by_worker = {worker: threads[worker] for worker in workers + joined}
+
+
+def _limit_task_threads(function: Callable[..., object]) -> Callable[..., object]:
+    return partial(call_with_one_blas_thread, function)
 
 
 def _return_value(value: object) -> object:

@@ -37,6 +37,14 @@ def get_active_client() -> Client | None:
     return owner if isinstance(owner, sys.modules["distributed"].Client) else None
 
 
+def get_blocking_client() -> Client | None:
+    """Return the active ``Client`` unless it is asynchronous, for work that can do without it."""
+    try:
+        return get_active_client()
+    except RuntimeError:  # What Dask raises for an asynchronous client.
+        return None
+
+
 def get_local_thread_count() -> int:
     """Return the number of threads that Dask's configuration allows in this process."""
     if dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded"):
@@ -46,7 +54,7 @@ def get_local_thread_count() -> int:
 
 def get_thread_count() -> int:
     """Return the thread count of the active cluster or, without one, of this process."""
-    client = get_active_client()
+    client = get_blocking_client()
     return (sum(client.nthreads().values()) if client else 0) or get_local_thread_count()
 
 

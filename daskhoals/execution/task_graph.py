@@ -146,10 +146,12 @@ def build_dask_graph(
     outputs: Sequence[TaskNode],
     get_key: Callable[[TaskNode], Key] = operator.attrgetter("name", "serial_number"),
     convert_argument: Callable[[object, int | None], object] = lambda value, _: value,
+    wrap_function: Callable[[Callable], Callable] = lambda function: function,
 ) -> DaskGraph:
     """Convert ``outputs`` and their transitive dependencies to Dask tasks.
 
-    ``convert_argument(value, partition_index)`` replaces each argument that is not a node.
+    ``convert_argument(value, partition_index)`` replaces each argument that is not a node, and
+    ``wrap_function(function)`` replaces each task's function.
     """
     tasks: dict[TaskNode, Task] = {}
     pending = list(outputs)
@@ -166,7 +168,7 @@ def build_dask_graph(
         node = pending.pop()
         if node not in tasks:
             args = [to_task_argument(argument, node.cluster_index) for argument in node.args]
-            tasks[node] = Task(get_key(node), node.function, *args)
+            tasks[node] = Task(get_key(node), wrap_function(node.function), *args)
     nodes = sorted(tasks, key=operator.attrgetter("serial_number"))
     return DaskGraph(
         {tasks[node].key: tasks[node] for node in nodes},

@@ -1,6 +1,8 @@
 """Communication with a cluster: the version check, and transfers in bounded messages."""
 
-from collections.abc import Iterator, Sequence
+import pkgutil
+import platform
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -24,32 +26,47 @@ def is_large(value: object) -> bool:
 
 
 def check_versions(client: Client, workers: list[str] | None = None) -> None:
-    """Raise ``InputError`` if one of ``workers`` has another version of daskhoals.
+    """Raise ``InputError`` if one of ``workers`` has another version of Python or of daskhoals.
 
     By default, check all workers and the scheduler, which deserializes the graphs. A process
     whose ``blocked-handlers`` setting forbids the request is not checked.
     """
-
-    def get_version() -> str:  # A closure is pickled by value, so it runs without the package.
-        try:
-            return __import__("daskhoals").__version__
-        except ImportError:
-            return "none"
-
-    versions = {}
-    with suppress(ValueError):  # What Dask raises for a blocked handler.
-        by_worker = client.run(get_version, workers=workers, on_error="ignore")
-        versions = {f"Worker {worker}": version for worker, version in by_worker.items()}
-    if workers is None:
-        with suppress(ValueError):
-            versions["The scheduler"] = client.run_on_scheduler(get_version)
+    # Functions of the standard library are pickled by name. A closure would be pickled as
+    # bytecode, which aborts another version of Python.
+    for name, version in _run_on_cluster(client, workers, platform.python_version).items():
+        if str(version).split(".")[:2] != platform.python_version().split(".")[:2]:
+            raise InputError(
+                f"{name} has Python {version}, but this process has {platform.python_version()}. "
+                "Use the same minor version on the client, the scheduler and every worker."
+            )
+    versions = _run_on_cluster(client, workers, pkgutil.resolve_name, "daskhoals:__version__")
     for name, version in versions.items():
         if version != daskhoals.__version__:
             raise InputError(
-                f"{name} has daskhoals version {version}, but this process has "
+                f"{name} has daskhoals version {version or 'none'}, but this process has "
                 f"{daskhoals.__version__}. Install the same version on the scheduler and on every "
                 "worker."
             )
+
+
+def _run_on_cluster(
+    client: Client, workers: list[str] | None, function: Callable[..., str], *args: str
+) -> dict[str, str | None]:
+    """Return ``function(*args)`` of each process that replies, or None for an ``ImportError``."""
+    results = {}
+    with suppress(ValueError):  # What Dask raises for a blocked handler.
+        by_worker = client.run(function, *args, workers=workers, on_error="return")
+        results = {f"Worker {worker}": result for worker, result in by_worker.items()}
+    if workers is None:
+        try:
+            results["The scheduler"] = client.run_on_scheduler(function, *args)
+        except (ValueError, ImportError) as error:
+            results["The scheduler"] = error
+    return {
+        name: result if isinstance(result, str) else None
+        for name, result in results.items()
+        if isinstance(result, str | ImportError)
+    }
 
 
 def is_direct(client: Client) -> bool:

@@ -13,7 +13,9 @@ import pandas as pd
 from dask.delayed import Delayed
 from dask.task_spec import Task, TaskRef
 
-from daskhoals.execution.scheduler import get_thread_count
+from daskhoals.execution.blas_threads import limit_blas_threads
+from daskhoals.execution.scheduler import get_blocking_client, get_thread_count
+from daskhoals.execution.transfer import check_versions
 from daskhoals.kernels.csr import CsrMatrix, compute_divisions
 from daskhoals.serving.filters import Filters
 from daskhoals.serving.lazy_scatter import LazyScatter
@@ -89,6 +91,8 @@ def recommend_all(
     token = uuid.uuid4().hex
     shared_key = f"item-vectors-{token}"
     inputs = LazyScatter(int(total_bytes), root_key=shared_key)
+    if inputs.is_inline and (client := get_blocking_client()):  # Otherwise the transfer checks.
+        check_versions(client)
     graph: dict[Any, Task] = {shared_key: Task(shared_key, inputs.add_input(lambda: shared_inputs))}
     for index, bounds in enumerate(
         _partition_users(model, bytes_per_user + 48 * min(shared_inputs.n, model.n_items))
@@ -125,12 +129,13 @@ def _partition_users(model: FittedModel, bytes_per_user: np.ndarray) -> Iterator
     return pairwise(bounds)
 
 
+@limit_blas_threads()
 def _recommend_batch(
     shared_inputs: SharedInputs, load_batch: Callable[[], UserBatch]
 ) -> pd.DataFrame:
     users, ids, banned, candidates = load_batch()
     top = shared_inputs.ranker.find_top_items(
-        users, np.arange(len(ids)), shared_inputs.n, banned, candidates=candidates
+        users, np.arange(len(ids)), shared_inputs.n, banned, candidates=candidates, user_ids=ids
     )
     return build_result_frame(
         {shared_inputs.user_name: ids.array},

@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,6 +22,10 @@ from threadpoolctl import OpenBLASController, threadpool_info, threadpool_limits
 
 import daskhoals as dh
 from daskhoals.als import training_loop
+from daskhoals.execution import transfer
+from daskhoals.execution.factory import open_executor
+from daskhoals.execution.task_graph import map_partitions
+from daskhoals.serving import lazy_scatter
 
 TIMEOUT_SECONDS = 60  # Reached only by a deadlock.
 
@@ -119,3 +124,65 @@ def test_a_fit_works_where_a_handler_is_blocked(role, handler):
     ):
         actual = dh.HOSVD(2).fit(make_tensor(2)).predict(get_event_log())
     np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("inline_bytes", [0, lazy_scatter.INLINE_BYTES])
+def test_recommend_all_runs_on_an_asynchronous_client(cluster, monkeypatch, inline_bytes):
+    async def compute_lists():
+        async with Client(cluster.scheduler_address, asynchronous=True) as client:
+            return await client.compute(model.recommend_all(n=3))
+
+    monkeypatch.setattr(lazy_scatter, "INLINE_BYTES", inline_bytes)
+    model = fit_model(0)
+    expected = model.recommend_all(n=3).compute()
+    pd.testing.assert_frame_equal(asyncio.run(compute_lists()), expected)
+
+
+def test_tasks_have_one_blas_thread_on_a_worker_that_has_more(client):
+    def set_thread_count(thread_count):
+        import scipy.linalg  # noqa: F401
+
+        threadpool_limits(thread_count, "blas")
+        OpenBLASController.clear_controlling_thread()
+
+    def count_threads(_=None):
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    client.run(set_thread_count, 2)
+    try:
+        before = client.run(count_threads)
+        with open_executor() as executor:
+            tasks = map_partitions("count", count_threads, [0, 1])
+            assert executor.compute(tasks) == [{1}, {1}]
+        assert client.run(count_threads) == before
+    finally:
+        client.run(set_thread_count, 1)
+
+
+def test_version_check_sends_no_bytecode_and_rejects_another_python(client, monkeypatch):
+    def check_payload(send):
+        def send_checked(function, *args, **kwargs):
+            assert pickle.loads(pickle.dumps(function)) is function  # A closure has no such pickle.
+            return send(function, *args, **kwargs)
+
+        return send_checked
+
+    def set_python_version(version):
+        import platform
+
+        vars(platform).setdefault("original_python_version", platform.python_version)
+        platform.python_version = (lambda: version) if version else platform.original_python_version
+
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "run", check_payload(client.run))
+        patch.setattr(client, "run_on_scheduler", check_payload(client.run_on_scheduler))
+        transfer.check_versions(client)
+    with dask.config.set(scheduler="sync"):
+        model = fit_model(0)
+    client.run(set_python_version, "3.99.0")
+    try:
+        for call in lambda: fit_model(0), model.recommend_all:
+            with pytest.raises(dh.InputError, match=r"Worker .* has Python 3\.99\.0"):
+                call()
+    finally:
+        client.run(set_python_version, None)
