@@ -1,101 +1,86 @@
 """The syntax of a CSV file, for what ``pyarrow.csv`` does not check or report.
 
-Arrow accepts malformed quotes, has no line numbers, and takes one-byte separators only.
+Arrow accepts malformed quotes, has no line numbers, and takes one-byte separators only. Its
+``escape_char`` also applies to unquoted fields, which Spark does not escape.
 """
 
 import re
-from typing import NamedTuple
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from dataclasses import dataclass
+from functools import cached_property
 
 UNIT_SEPARATOR = "\x1f"  # Substituted for a separator of more than one byte.
+LINE_BREAK = r"(?:\r\n?|\n)"
 
 
-class Dialect(NamedTuple):
+@dataclass(frozen=True)
+class Dialect:
     """A separator, a quote and an escape character. The last two can be empty."""
 
     separator: str
     quote: str
     escape: str
 
-    @property
+    @cached_property
     def delimiter(self) -> str:
-        """The separator in the result of `substitute_separator`, which other methods take."""
+        """The separator in the result of `substitute_separator`, to which the patterns apply."""
         return self.separator if len(self.separator.encode()) == 1 else UNIT_SEPARATOR
 
-    @property
+    @cached_property
     def padding(self) -> str:
         """The characters that are removed from both ends of a field."""
         return " \t\ufeff".replace(self.separator, "")
 
+    @cached_property
+    def simple_record_pattern(self) -> str:
+        """A one-line record with no escape or padded quote, in the syntax of both RE2 and re."""
+        quote, escape, delimiter = map(re.escape, (self.quote, self.escape, self.delimiter))
+        text, padding = rf"[^{quote}{escape}\r\n]*", self.padding
+        quoted = f"{quote}{text}(?:{quote}{quote}{text})*{quote}"
+        unquoted = rf"[{padding}]*(?:[^{quote}{padding}{delimiter}\r\n][^{delimiter}\r\n]*)?"
+        field = f"(?:{quoted}|{unquoted})"
+        return rf"(?:[^{quote}\r\n]*|{field}(?:{delimiter}{field})*){LINE_BREAK}"
+
+    @cached_property
+    def record_regex(self) -> re.Pattern[str]:
+        """Any well-formed record, with its line break."""
+        field = self._field_pattern
+        return re.compile(f"{field}(?:{re.escape(self.delimiter)}{field})*+{LINE_BREAK}")
+
+    @cached_property
+    def _field_pattern(self) -> str:
+        quote, escape, delimiter = map(re.escape, (self.quote, self.escape, self.delimiter))
+        unquoted, padding = rf"[^{delimiter}\r\n]*+", f"[{self.padding}]*+"
+        escaped = f"|{escape}(?s:.)" if escape else ""
+        quoted = f"{quote}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}"
+        return f"{padding}(?:{quoted}{padding}|(?!{quote}){unquoted})" if quote else unquoted
+
+    @cached_property
+    def _field_regex(self) -> re.Pattern[str]:
+        return re.compile(f"({self._field_pattern})(?:{re.escape(self.delimiter)}|{LINE_BREAK})")
+
+    @cached_property
+    def _escape_regex(self) -> re.Pattern[str]:
+        """A character that escapes the next one, which is the group."""
+        quote, escape = re.escape(self.quote), re.escape(self.escape)
+        return re.compile(f"(?:{quote}|{escape or quote})([{quote}{escape}])")
+
     def substitute_separator(self, text: str) -> str:
         return text.replace(self.separator, self.delimiter)
 
-    def has_simple_quotes(self, text: str) -> bool:
-        """Test quickly whether each quoted field is on one line, with no padding or escape."""
-        if not self.quote or self.quote not in text:
-            return True
-        quote, escape, delimiter = map(re.escape, (self.quote, self.escape, self.delimiter))
-        quoted = rf"{quote}(?:[^{quote}{escape}\r\n]|{quote}{quote})*{quote}"
-        end, padding = rf"{delimiter}\r\n", self.padding
-        unquoted = rf"[{padding}]*(?:[^{quote}{padding}{end}][^{end}]*)?"
-        pattern = rf"^(?:(?:{quoted}|{unquoted})[{end}])*$"
-        return pc.match_substring_regex(pa.scalar(text.encode(errors="replace")), pattern).as_py()
-
-    def compile_record_pattern(self) -> re.Pattern[str]:
-        """Return the pattern of a well-formed record with its line break."""
-        field = self._get_field_pattern()
-        return re.compile(rf"{field}(?:{re.escape(self.delimiter)}{field})*+(?:\r\n?|\n)")
-
-    def split_records(self, text: str) -> tuple[list[str], str]:
-        """Return the leading well-formed records of `text`, and the text after them."""
-        records = re.findall(rf"{self.compile_record_pattern().pattern}|(?s:.+)", text)
-        is_complete = not records or self.compile_record_pattern().fullmatch(records[-1])
-        return (records, "") if is_complete else (records[:-1], records[-1])
-
     def split_fields(self, record: str) -> list[str]:
         """Return the values of one well-formed record."""
-        pattern = rf"({self._get_field_pattern()})(?:{re.escape(self.delimiter)}|\r\n?|\n)"
-        fields = [field.strip(self.padding) for field in re.findall(pattern, record)]
-        if quote := self.quote:
-            fields = [
-                self.standardize_quotes(field)[1:-1].replace(2 * quote, quote)
-                if field.startswith(quote)
-                else field
-                for field in fields
-            ]
-        return [field.replace(self.delimiter, self.separator) for field in fields]
+        fields = [field.strip(self.padding) for field in self._field_regex.findall(record)]
+        return [
+            self._escape_regex.sub(r"\1", field[1:-1])
+            if self.quote and field.startswith(self.quote)
+            else field
+            for field in fields
+        ]
 
-    def standardize_quotes(self, text: str) -> str:
-        """Rewrite well-formed records as RFC 4180: no padding around quotes, and no escapes.
-
-        Arrow's own ``escape_char`` also applies to unquoted fields, which Spark does not escape.
-        """
-        if not self.quote:
-            return text
-        escaped = {self.escape + self.quote: 2 * self.quote, 2 * self.escape: self.escape}
-        escaped_pattern = re.compile("|".join(map(re.escape, escaped)))
-
-        def rewrite_field(match: re.Match[str]) -> str:
-            if not self.escape:
-                return match[1]
-            return escaped_pattern.sub(lambda pair: escaped[pair[0]], match[1])
-
-        field_start = rf"(?<![^{re.escape(self.delimiter)}\r\n])"
-        padding = f"[{self.padding}]*+"
-        return re.sub(
-            f"{field_start}{padding}({self._get_quoted_pattern()}){padding}", rewrite_field, text
-        )
-
-    def _get_quoted_pattern(self) -> str:
-        quote, escape = re.escape(self.quote), re.escape(self.escape)
-        escaped = f"|{escape}(?s:.)" if escape else ""
-        return f"{quote}(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+{quote}"
-
-    def _get_field_pattern(self) -> str:
-        unquoted, padding = rf"[^{re.escape(self.delimiter)}\r\n]*+", f"[{self.padding}]*+"
-        if not self.quote:
-            return unquoted
-        quoted = self._get_quoted_pattern()
-        return f"{padding}(?:{quoted}{padding}|(?!{re.escape(self.quote)}){unquoted})"
+    def rewrite_record(self, record: str) -> str:
+        """Rewrite one well-formed record as RFC 4180, which Arrow reads."""
+        quote = self.quote
+        fields = [
+            quote + value.replace(quote, 2 * quote) + quote for value in self.split_fields(record)
+        ]
+        return self.delimiter.join(fields) + "\n"

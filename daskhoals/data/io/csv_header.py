@@ -85,8 +85,9 @@ def _split_lines(text: str, dialects: list[Dialect]) -> Iterator[list[Line]]:
     """Yield each nonblank line, split with each dialect. A malformed record has no fields."""
 
     def split_line(line: re.Match[str], dialect: Dialect) -> Line:
-        record = dialect.compile_record_pattern().match(text, line.start())
+        record = dialect.record_regex.match(text, line.start())
         fields = dialect.split_fields(record[0]) if record else []
+        fields = [field.replace(dialect.delimiter, dialect.separator) for field in fields]
         return Line(fields, line.start(), (record or line).end(), dialect)
 
     for line in LINE.finditer(text):

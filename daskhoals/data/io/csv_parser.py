@@ -1,8 +1,9 @@
 """Parse the chunks of a CSV file with ``pyarrow.csv``, in parallel."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -51,8 +52,8 @@ def read_csv_file(
             return [create_empty_batch(schema)]  # Spark writes empty files for empty partitions.
         header, first_chunk = found
         parser = ChunkParser(file, schema, options, header)
-        aligned_chunks = parser.align_chunks(chain([first_chunk], chunks))
-        return map_stream(lambda pair: parser.parse_chunk(*pair), aligned_chunks, thread_count)
+        standard_chunks = parser.standardize_chunks(chain([first_chunk], chunks))
+        return map_stream(parser.parse_chunk, standard_chunks, thread_count)
 
 
 @dataclass(frozen=True)
@@ -64,18 +65,15 @@ class ChunkParser:
     options: CsvOptions
     header: Header
 
-    def align_chunks(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, bool]]:
-        """Yield chunks of well-formed records, each with whether its quotes are all simple."""
-        dialect, remainder, line = self.header.dialect, "", 0
+    def standardize_chunks(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Yield chunks of whole RFC 4180 records, with unchanged line numbers."""
+        remainder, line = "", 0
         for text, first_line in chunks:
-            text = remainder + dialect.substitute_separator(text)
             first_line -= count_lines(remainder)
-            is_simple = dialect.has_simple_quotes(text)
-            remainder = "" if is_simple else dialect.split_records(text)[1]
-            if remainder:
-                text = text[: -len(remainder)]
-                line = first_line + count_lines(text)
-            yield Chunk(text, first_line), is_simple
+            text = remainder + self.header.dialect.substitute_separator(text)
+            text, remainder = self._standardize_records(text, first_line)
+            line = first_line + count_lines(text) if remainder else 0
+            yield Chunk(text, first_line)
             if len(remainder) > MAX_LINE_LENGTH:
                 break
         if remainder:
@@ -85,14 +83,47 @@ class ChunkParser:
                 "pass quotechar=None if quotes are ordinary text in this file.",
             )
 
-    def parse_chunk(self, chunk: Chunk, is_simple: bool) -> EncodedBatch:
-        """Parse a chunk. It is split into records in Python only if it has an unusual line."""
+    def _standardize_records(self, text: str, first_line: int) -> tuple[str, str]:
+        """Return the leading well-formed records as RFC 4180, and the text after them."""
+        dialect = self.header.dialect
+        simple_records = f"(?:{dialect.simple_record_pattern})*"
+        if (
+            not dialect.quote
+            or dialect.quote not in text
+            or _has_match(text, f"^{simple_records}$")
+        ):
+            return text, ""
+        pieces = []
+        for match in re.finditer(f"({simple_records}+)({dialect.record_regex.pattern})?", text):
+            pieces.append(match[1])
+            if not (record := match[2]):
+                break
+            if not self.options.multiline and self._has_row_on_each_line(record):
+                raise self._create_error(
+                    Record(record, first_line + count_lines(text[: match.start(2)])),
+                    "opens a quote that spans lines that look like rows. Pass quotechar=None if "
+                    "they are rows, or multiline=True if they are one field.",
+                )
+            pieces.append(dialect.rewrite_record(record))
+        return "".join(pieces), text[match.end() :]
+
+    def _has_row_on_each_line(self, record: str) -> bool:
+        """Test whether two stray quotes may have joined several rows into `record`."""
+        delimiter, count = self.header.dialect.delimiter, self.header.field_count - 1
+        lines = [line for line in LINE.findall(record) if line.strip("\r\n")]
+        if len(lines) < 2 or any(line.count(delimiter) != count for line in lines):
+            return False
+        # A comma before a space is punctuation, unless the first line is written so too.
+        is_prose = [line.count(f"{delimiter} ") == count for line in lines]
+        return is_prose[0] or not any(is_prose)
+
+    def parse_chunk(self, chunk: Chunk) -> EncodedBatch:
+        """Parse a chunk. It is split into records in Python only if a line is not an event."""
         columns = None
-        if is_simple:
-            with suppress(pa.ArrowInvalid):
-                columns = self._read_columns(chunk.text)
-        if columns is None or self._may_have_blank_or_header_row(columns):
-            columns = self._read_records(list(self._select_records(chunk)), is_simple)
+        with suppress(pa.ArrowInvalid):
+            columns = self._read_columns(chunk.text)
+        if columns is None or self._may_have_blank_or_header_row(chunk.text, columns):
+            columns = self._read_records(list(self._select_records(chunk)))
 
         def describe_row(row: int) -> str:
             record = next(islice(self._select_records(chunk), row, None))
@@ -110,7 +141,7 @@ class ChunkParser:
         return parse_batch(columns, self.schema, describe_row, examples, from_text_file=True)
 
     def _read_columns(
-        self, text: str, parse_options: dict[str, object] | None = None
+        self, text: str, invalid_row_handler: Callable | None = None
     ) -> dict[str, pa.Array]:
         """Parse RFC 4180 records, and return the schema's columns without padding."""
         header, dialect = self.header, self.header.dialect
@@ -127,7 +158,7 @@ class ChunkParser:
                 delimiter=dialect.delimiter,
                 quote_char=dialect.quote or False,
                 newlines_in_values=True,
-                **parse_options or {},
+                invalid_row_handler=invalid_row_handler,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(keys, TEXT), include_columns=keys
@@ -149,67 +180,49 @@ class ChunkParser:
         text = pc.utf8_trim(text, " \t\ufeff") if is_id else pc.ascii_trim(text, " \t")
         return pa.DictionaryArray.from_arrays(codes, text, safe=False) if is_id else text
 
-    def _may_have_blank_or_header_row(self, columns: dict[str, pa.Array]) -> bool:
-        """Test whether a row has neither a user nor an item, or a column's name as either."""
-        ids = [columns[dim] for dim in self.schema.dims[:2]]
+    def _may_have_blank_or_header_row(self, text: str, columns: dict[str, pa.Array]) -> bool:
+        """Test whether an ID is a column's name, or a line has only separators."""
+        ids, dialect = [columns[dim] for dim in self.schema.dims[:2]], self.header.dialect
         labels = [column.dictionary for column in ids if pa.types.is_dictionary(column.type)]
         names = pa.array([name for name in self.header.names if name and name.isprintable()], TEXT)
-        if any(pc.is_in(pc.utf8_lower(distinct), names).true_count for distinct in labels):
-            return True
-        if len(labels) < 2 or any(pc.index(distinct, "").as_py() < 0 for distinct in labels):
-            return False
-        return pc.and_(*(pc.equal(column, "") for column in ids)).true_count > 0
+        blank_line = (
+            rf"(^|[\r\n])[{dialect.padding}{re.escape(dialect.delimiter + dialect.quote)}]+[\r\n]"
+        )
+        return any(pc.is_in(pc.utf8_lower(distinct), names).true_count for distinct in labels) or (
+            sum(pc.index(distinct, "").as_py() >= 0 for distinct in labels) == 2
+            and _has_match(text, blank_line)
+        )
 
     def _select_records(self, chunk: Chunk) -> Iterator[Record]:
         """Yield the records of `chunk`, except blank ones and repeats of the header."""
-        dialect, line = self.header.dialect, chunk.first_line
+        dialect, line = replace(self.header.dialect, escape=""), chunk.first_line
         blank_characters = f"{dialect.padding}{dialect.delimiter}{dialect.quote}\r\n"
-        id_indices = [self.header.columns[dim] for dim in self.schema.dims[:2]]
-        user_name = self.header.names[id_indices[0]] if self.header.names else None
-        for text in dialect.split_records(chunk.text)[0]:
-            record, line_count = Record(text, line), count_lines(text)
-            line += line_count
-            if not text.strip(blank_characters) and not any(dialect.split_fields(text)):
-                continue
-            if line_count > 1 and not self.options.multiline:
-                self._check_not_rows(record)
-            if not (
-                user_name and user_name in text.casefold() and self._is_header(record, id_indices)
-            ):
-                yield record
+        user_name = self.header.names and self.header.names[self.header.columns[self.schema.user]]
+        for text in dialect.record_regex.findall(chunk.text):
+            record, line = Record(text, line), line + count_lines(text)
+            if not text.strip(blank_characters) or (user_name and user_name in text.casefold()):
+                fields = [field.casefold() for field in dialect.split_fields(text)]
+                if not any(fields) or fields == self.header.names:
+                    continue
+                self._check_not_header(record, fields)
+            yield record
 
-    def _is_header(self, record: Record, id_indices: list[int]) -> bool:
-        """Test for a repeat of the header. Raise ``InputError`` for one with other columns."""
+    def _check_not_header(self, record: Record, fields: list[str]) -> None:
+        """Raise ``InputError`` if `record` names the ID columns, and cannot be an event."""
         names = self.header.names
-        fields = [field.casefold() for field in self.header.dialect.split_fields(record.text)]
-        if fields == names:
-            return True
-        if all(names[index] in fields for index in id_indices) and (
-            len(fields) != len(names) or any(fields[index] in names for index in id_indices)
+        id_indices = [self.header.columns[dim] for dim in self.schema.dims[:2]]
+        if (
+            names
+            and all(names[index] in fields for index in id_indices)
+            and (len(fields) != len(names) or any(fields[index] in names for index in id_indices))
         ):
             raise self._create_error(
                 record,
                 f"is a header that differs from {names}. Save each export as a separate file, "
                 "and pass the list of files.",
             )
-        return False
 
-    def _check_not_rows(self, record: Record) -> None:
-        """Raise ``InputError`` if two stray quotes may have joined rows into `record`."""
-        delimiter, count = self.header.dialect.delimiter, self.header.field_count - 1
-        lines = [line for line in LINE.findall(record.text) if line.strip("\r\n")]
-        # A comma before a space is punctuation, unless the first line is written so too.
-        is_prose = [line.count(f"{delimiter} ") == count for line in lines]
-        if all(line.count(delimiter) == count for line in lines) and (
-            is_prose[0] or not any(is_prose)
-        ):
-            raise self._create_error(
-                record,
-                "opens a quote that spans lines that look like rows. Pass quotechar=None if they "
-                "are rows, or multiline=True if they are one field.",
-            )
-
-    def _read_records(self, records: list[Record], is_simple: bool) -> dict[str, pa.Array]:
+    def _read_records(self, records: list[Record]) -> dict[str, pa.Array]:
         """Parse `records`, or raise ``InputError`` for the first with a wrong field count."""
         invalid_rows = []
 
@@ -219,10 +232,7 @@ class ChunkParser:
 
         text = "".join(record.text for record in records)
         try:
-            return self._read_columns(
-                text if is_simple else self.header.dialect.standardize_quotes(text),
-                {"invalid_row_handler": record_invalid_row},
-            )
+            return self._read_columns(text, record_invalid_row)
         except pa.ArrowInvalid:
             if not invalid_rows:
                 raise
@@ -254,3 +264,9 @@ class ChunkParser:
         if dialect.quote and not dialect.escape and "\\" + dialect.quote in text:
             problem += r" If a backslash escapes quotes, as in Spark's files, pass escapechar='\\'."
         return create_line_error(self.file, record.line, text, problem)
+
+
+def _has_match(text: str, pattern: str) -> bool:
+    """Search with RE2, which is many times faster than ``re`` and releases the GIL."""
+    data = pa.scalar(text.encode(errors="replace"), TEXT)
+    return pc.match_substring_regex(data, pattern).as_py()

@@ -94,14 +94,12 @@ def get_column_names(frame: Any) -> list:
     """Return the names of a table's columns, followed by the dotted names of its nested fields."""
     names = _get_top_level_names(frame)
     if isinstance(frame, pd.DataFrame) or _is_dask(frame):
-        dtypes = list(frame.dtypes)
+        dtypes = frame.dtypes.tolist()
         types = [getattr(dtype, "pyarrow_dtype", pa.null()) for dtype in dtypes]
-        for index, name in enumerate(list(names)):
-            if dtypes[index] == np.dtype(object) and isinstance(frame, pd.DataFrame):
-                column = frame.iloc[:, index]
-                names += (
-                    dict.fromkeys(list_object_fields(name, column)) if _is_nested(column) else []
-                )
+        for index in (index for index, dtype in enumerate(dtypes) if dtype == np.dtype(object)):
+            column = frame.iloc[:, index]
+            if _is_nested(column := column.partitions[0].compute() if _is_dask(frame) else column):
+                names += dict.fromkeys(list_object_fields(names[index], column))
     elif hasattr(frame, "collect_schema"):
         types = [
             frame.lazy().select(name).clear().collect().to_arrow().schema.types[0]

@@ -120,8 +120,8 @@ def _expand_path(system: fsspec.AbstractFileSystem, path: str) -> list[str]:
     if exists and _is_data_file(system, path):
         return [path]
     paths = []
-    for match in [path] if exists else _match_glob(system, path):
-        is_file = _is_data_file(system, match)
+    for match, info in ({path: {}} if exists else _match_glob(system, path)).items():
+        is_file = (info.get("type") == "file" and info["size"]) or _is_data_file(system, match)
         paths += [match] if is_file else sorted(_walk_directory(system, match))
     # Object stores keep a directory as an empty object with its name, or with a suffix.
     directories = _get_ancestors(paths)
@@ -177,20 +177,26 @@ def _select_committed(system: fsspec.AbstractFileSystem, paths: list[str]) -> li
     return [path for path in paths if path not in excluded]
 
 
-def _match_glob(system: fsspec.AbstractFileSystem, pattern: str) -> list[str]:
-    """Match a glob. A wildcard skips the names that a directory read skips."""
-    matches = _glob_local(pattern) if isinstance(system, LocalFileSystem) else system.glob(pattern)
+def _match_glob(system: fsspec.AbstractFileSystem, pattern: str) -> dict[str, dict]:
+    """Return the matches of a glob, with the details of a remote listing to save requests.
+
+    A wildcard skips the names that a directory read skips.
+    """
+    if isinstance(system, LocalFileSystem):
+        matches: dict[str, dict] = {match: {} for match in _glob_local(pattern)}
+    else:
+        matches = system.glob(pattern, detail=True)
     parts = pattern.split("/")
     root_depth = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
     explicit = [part for part in parts[root_depth:] if is_marker(part)]
-    return sorted(
-        match
-        for match in matches
+    return {
+        match: matches[match]
+        for match in sorted(matches)
         if all(
             not is_marker(name) or any(fnmatch.fnmatchcase(name, part) for part in explicit)
             for name in match.split("/")[root_depth:]
         )
-    )
+    }
 
 
 def _glob_local(pattern: str) -> Iterator[str]:

@@ -353,3 +353,16 @@ def test_a_corrupt_second_stream_is_an_error(read_content, codec, extension):
     assert read_content(first + second, f"log.csv.{extension}").nnz == 4
     with pytest.raises(dh.InputError, match="is complete"):
         read_content(first + b"?" + second[1:], f"log.csv.{extension}")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_spark_files_give_the_values_that_were_written(read_content, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(text_chunks, "BLOCK_LENGTH", rng.choice([1, 40, 1 << 20]))
+    separator = rng.choice([",", "::", "¦", " "])
+    items = ["x" + "".join(rng.choices('a\\"\n:,¦ ', k=6)) + "y" for _ in range(30)]
+    escaped = [item.replace("\\", "\\\\").replace('"', '\\"') for item in items]
+    rows = [HEADER.split(","), *(["1", f'"{item}"', "buy", "1"] for item in escaped), [""] * 4]
+    content = "\n".join(map(separator.join, rows))
+    tensor = read_content(content, sep=separator, escapechar="\\", multiline=True)
+    assert get_cells(tensor) == Counter((1, item, "buy") for item in items)

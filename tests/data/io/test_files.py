@@ -127,4 +127,6 @@ def test_errors_and_logs_have_no_credentials(tmp_path, signed_url, on_cluster, r
                 with pytest.raises(dh.InputError, match=name) as caught:
                     read(url)
                 assert "SECRET" not in "".join(traceback.format_exception(caught.value))
-    assert "SECRET" not in caplog.text
+    logs = str(request.getfixturevalue("client").get_worker_logs()) if on_cluster else ""
+    assert ("Compute Failed" in logs) == on_cluster
+    assert "SECRET" not in logs + caplog.text

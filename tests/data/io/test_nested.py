@@ -87,7 +87,14 @@ def test_lists_that_dask_converted_to_text_are_rejected():
         dh.from_dataframe(frame)
 
 
-@pytest.mark.parametrize("create_table", [pd.DataFrame, pa.Table.from_pylist, pl.DataFrame])
+def create_dask_frame(records):
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dd.from_pandas(pd.DataFrame(records), npartitions=1)
+
+
+@pytest.mark.parametrize(
+    "create_table", [pd.DataFrame, pa.Table.from_pylist, pl.DataFrame, create_dask_frame]
+)
 def test_new_events_are_read_with_the_nested_fields_of_the_fit(create_table):
     table = create_table([{"user": 1, "items": [{"sku": "a", "count": 3}], "at": {"s": 10**9}}])
     tensor = dh.from_dataframe(table, item="items.sku", value="items.count", time="at.s")
