@@ -3,19 +3,17 @@
 numba's cache checks only the file that defines a kernel, so it serves outdated machine code after
 a callee in another file has changed. It also numbers its entries in an index that concurrent
 processes overwrite. Here, each entry is one file whose name is a digest of the signature, the CPU,
-the library versions and every source file that the kernel can depend on.
+the library versions and all code and constants that the kernel refers to.
 
-This module subclasses numba's private ``FunctionCache``. ``pyproject.toml`` bounds the numba
-version for that reason.
+Only this module and ``simd`` use numba's private API. ``pyproject.toml`` bounds the numba version
+for that reason.
 """
 
 import hashlib
 import os
 import pickle
-import re
 import sys
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -23,34 +21,38 @@ from typing import Any
 
 import llvmlite
 import numba
-from numba.core.caching import FunctionCache
+import numpy as np
+from numba.core import caching
 from numba.core.serialize import dumps
 
-PACKAGE_PARENT = Path(__file__).parents[2]
-IMPORT_PATTERN = re.compile(r"^\s*from (daskhoals[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+from daskhoals.kernels.compilation_digest import compute_kernel_digest, list_field_names
 
 
-class KernelCache(FunctionCache):
-    """A cache of one kernel in which an outdated or unreadable entry is a miss.
+def enable_disk_cache(dispatcher: Any) -> None:
+    """Make the numba `dispatcher` load and save its machine code in the cache."""
+    with suppress(RuntimeError):  # The function has no source file.
+        dispatcher._cache = _KernelCache(dispatcher)
 
-    Parameters
-    ----------
-    function : callable
-        The Python function that numba compiles.
 
-    Raises
-    ------
-    RuntimeError
-        If no cache directory is writable.
-    """
+class _UncheckedLocator(caching.InTreeCacheLocator):
+    """Replaces numba's locators, which disable the cache if no directory is writable."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        bounds_check = os.environ.get("NUMBA_BOUNDSCHECK")
-        versions = sys.version, numba.__version__, llvmlite.__version__, bounds_check
-        source_digest = compute_source_digest(function.__module__)
-        name = f"{function.__module__}.{function.__qualname__}"
-        self._cache_file = _EntryStore(find_cache_directory(), name, (source_digest, versions))
+    def ensure_cache_path(self) -> None:
+        """Do nothing: ``_EntryStore`` selects the directories."""
+
+
+class _KernelSerializer(caching.CompileResultCacheImpl):
+    _locator_classes = [_UncheckedLocator]  # noqa: RUF012
+
+
+class _KernelCache(caching.FunctionCache):
+    """A cache of one kernel in which an outdated or unreadable entry is a miss."""
+
+    _impl_class = _KernelSerializer
+
+    def __init__(self, dispatcher: Any) -> None:
+        super().__init__(dispatcher.py_func)
+        self._cache_file = _EntryStore(dispatcher)
 
     def _load_overload(self, signature: Any, target_context: Any) -> Any:
         try:
@@ -62,59 +64,56 @@ class KernelCache(FunctionCache):
 class _EntryStore:
     """One checksummed file for each numba key, which holds the signature and the CPU features."""
 
-    def __init__(self, directory: Path, kernel_name: str, stamp: object) -> None:
-        self.directory, self.kernel_name, self.stamp = directory, kernel_name, stamp
+    def __init__(self, dispatcher: Any) -> None:
+        self.dispatcher = dispatcher
 
-    def load(self, key: object) -> object:
-        checksum, _, payload = self._get_path(key).read_bytes().partition(b"\n")
+    def load(self, key: tuple) -> object:
+        name = self._get_file_name(key)
+        entries = (self._read_entry(path / name, key) for path in list_cache_directories())
+        return next(filter(None, entries), None)
+
+    def _read_entry(self, path: Path, key: tuple) -> object:
+        try:
+            checksum, _, payload = path.read_bytes().partition(b"\n")
+        except OSError:
+            return None
         if checksum != hashlib.sha256(payload).hexdigest().encode():
             return None
         stored_key, entry = pickle.loads(payload)
         return entry if stored_key == key else None
 
-    def save(self, key: object, entry: object) -> None:
-        payload = dumps((key, entry))
-        temporary_path = self.directory / f"{uuid.uuid4().hex}.tmp"
-        with suppress(OSError):  # A full disk only costs the next process a compilation.
+    def save(self, key: tuple, entry: object) -> None:
+        payload, directory = dumps((key, entry)), list_cache_directories()[-1]
+        temporary_path = directory / f"{uuid.uuid4().hex}.tmp"
+        with suppress(
+            OSError
+        ):  # A full or read-only disk only costs the next process a compilation.
             try:
                 checksum = hashlib.sha256(payload).hexdigest().encode()
                 temporary_path.write_bytes(checksum + b"\n" + payload)
-                temporary_path.replace(self._get_path(key))
+                temporary_path.replace(directory / self._get_file_name(key))
             finally:
                 temporary_path.unlink(missing_ok=True)
 
-    def _get_path(self, key: object) -> Path:
-        digest = hashlib.sha256(repr((self.stamp, key)).encode()).hexdigest()
-        return self.directory / f"{self.kernel_name}-{digest[:32]}.nbc"
+    def _get_file_name(self, key: tuple) -> str:
+        function, bounds_check = self.dispatcher.py_func, os.environ.get("NUMBA_BOUNDSCHECK")
+        versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
+        code = compute_kernel_digest(self.dispatcher), list_field_names(key[0])
+        digest = hashlib.sha256(repr((code, versions, bounds_check, key)).encode()).hexdigest()
+        return f"{function.__module__}.{function.__qualname__}-{digest[:32]}.nbc"
 
 
 @cache
-def find_cache_directory() -> Path:
-    """Return the directory that numba would choose for this module, which all kernels share."""
-    return Path(FunctionCache(_list_imports.__wrapped__).cache_path)
-
-
-@cache
-def compute_source_digest(module_name: str) -> str:
-    """Hash the source of `module_name` and of the package modules that it imports transitively."""
-    module_names, pending = set(), [module_name]
-    while pending:
-        if (name := pending.pop()) not in module_names:
-            module_names.add(name)
-            pending += _list_imports(name)
-    return hashlib.sha256("".join(map(_read_source, sorted(module_names))).encode()).hexdigest()
-
-
-@cache
-def _list_imports(module_name: str) -> list[str]:
-    """An imported name may be a submodule; a name that is not one has an empty source."""
-    module_names = []
-    for parent, names in IMPORT_PATTERN.findall(_read_source(module_name)):
-        module_names += [parent, *(f"{parent}.{name}" for name in re.findall(r"\w+", names))]
-    return module_names
-
-
-@cache
-def _read_source(module_name: str) -> str:
-    path = PACKAGE_PARENT / f"{module_name.replace('.', '/')}.py"
-    return path.read_text(encoding="utf-8") if path.is_file() else ""
+def list_cache_directories() -> list[Path]:
+    """Return numba's cache directories for this package, up to the first that is writable."""
+    locator_classes: list[Any] = [caching.InTreeCacheLocator, caching.UserWideCacheLocator]
+    if getattr(numba.config, "CACHE_DIR", None):
+        locator_classes.insert(0, caching.UserProvidedCacheLocator)
+    directories = []
+    for locator_class in locator_classes:
+        locator = locator_class(enable_disk_cache, __file__)
+        directories.append(Path(locator.get_cache_path()))
+        with suppress(OSError):
+            locator.ensure_cache_path()
+            break
+    return directories

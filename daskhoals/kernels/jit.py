@@ -1,7 +1,6 @@
 """The numba decorators and options with which every kernel is compiled."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numba
@@ -10,7 +9,7 @@ import numba.extending
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskhoals.kernels.compilation_cache import KernelCache
+from daskhoals.kernels.compilation_cache import enable_disk_cache
 from daskhoals.kernels.compilation_notice import CompilationNotice
 
 # The fastmath flags allow vectorized sums and fused multiply-adds, but preserve NaN and infinity.
@@ -27,8 +26,7 @@ numba.core.event.register("numba:compile", CompilationNotice())
 def compile_kernel(function: Callable[..., Any]) -> Any:
     """Compile without the GIL, so that Dask supplies the threads, and cache the result on disk."""
     dispatcher: Any = numba.njit(**NUMBA_OPTIONS)(function)
-    with suppress(RuntimeError):  # No cache directory is writable.
-        dispatcher._cache = KernelCache(function)
+    enable_disk_cache(dispatcher)
     return dispatcher
 
 

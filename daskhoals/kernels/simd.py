@@ -9,6 +9,7 @@ The parameters of an intrinsic are numba types. It returns the signature and the
 import operator
 import platform
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,6 +47,8 @@ _LLVM_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _LLVM_INT32 = ir.IntType(32)
 
 
+type CodeContext = BaseContext
+type CallSignature = Signature
 type Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]
 type LlvmValues = Sequence[ir.Value]
 type Vector = Any  # A value of `vector_type`, which exists only in compiled code.
@@ -81,6 +84,16 @@ def _shuffle_lanes(builder: ir.IRBuilder, vector: ir.Value, order: Sequence[int]
 def _get_vector_address(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value) -> ir.Value:
     """Emit ``pointer + offset``, cast to a pointer to a vector."""
     return builder.bitcast(builder.gep(pointer, [offset]), _LLVM_VECTOR.as_pointer())
+
+
+def emit_variable(builder: ir.IRBuilder, initial_value: ir.Value) -> ir.Value:
+    """Emit a stack slot that holds `initial_value`, and return its address."""
+    return cgutils.alloca_once_value(builder, initial_value)
+
+
+def emit_range_loop(builder: ir.IRBuilder, stop: ir.Value, step: int) -> AbstractContextManager:
+    """Emit a loop over ``range(0, stop, step)``. The context yields the value and its index."""
+    return cgutils.for_range_slice(builder, stop.type(0), stop, stop.type(step))
 
 
 def emit_vector_load(

@@ -14,8 +14,6 @@ rank 64.
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
 from daskhoals.kernels.csr import CsrMatrix, build_empty_matrix
 from daskhoals.kernels.dense import QUERY_GROUP_SIZE, TILE_WIDTH, multiply_tile
@@ -23,6 +21,8 @@ from daskhoals.kernels.jit import compile_kernel, define_intrinsic, require_cont
 from daskhoals.kernels.mips_index import BOUND_TOLERANCE, MipsIndex, compute_row_norms
 from daskhoals.kernels.simd import (
     LANES,
+    CallSignature,
+    CodeContext,
     Intrinsic,
     LlvmValues,
     Pointer,
@@ -121,7 +121,7 @@ def _compare_to_threshold(_: object, vector: types.Type, threshold: types.Type) 
     """Return a bit mask of the lanes where ``vector >= threshold``."""
 
     def generate_code(
-        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: LlvmValues
+        context: CodeContext, builder: ir.IRBuilder, _: CallSignature, args: LlvmValues
     ) -> ir.Value:
         bits = builder.bitcast(builder.fcmp_ordered(">=", *args), ir.IntType(LANES))
         return builder.zext(bits, ir.IntType(64))
@@ -134,7 +134,7 @@ def _load_int8_vector(_: object, pointer: types.Type, offset: types.Type) -> Int
     """Load `LANES` int8 values from ``pointer + offset`` and convert them to float32."""
 
     def generate_code(
-        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: LlvmValues
+        context: CodeContext, builder: ir.IRBuilder, _: CallSignature, args: LlvmValues
     ) -> ir.Value:
         llvm_type = ir.VectorType(ir.IntType(8), LANES)
         address = builder.bitcast(builder.gep(args[0], [args[1]]), llvm_type.as_pointer())
@@ -149,7 +149,7 @@ def _count_trailing_zeros(_: object, bits: types.Type) -> Intrinsic:
     """Return the index of the lowest set bit."""
 
     def generate_code(
-        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: LlvmValues
+        context: CodeContext, builder: ir.IRBuilder, _: CallSignature, args: LlvmValues
     ) -> ir.Value:
         return builder.cttz(args[0], ir.IntType(1)(0))
 

@@ -23,7 +23,7 @@ SCRIPT = "from daskhoals.caller import add_offset as f; print(f(1), len(f.stats.
 def package(tmp_path):
     directory = tmp_path / "daskhoals"
     (directory / "kernels").mkdir(parents=True)
-    for name in "jit.py", "compilation_cache.py", "compilation_notice.py":
+    for name in "jit.py", "compilation_cache.py", "compilation_digest.py", "compilation_notice.py":
         shutil.copy(Path(daskhoals.kernels.__file__).with_name(name), directory / "kernels")
     (directory / "__init__.py").touch()
     (directory / "callee.py").write_text(CALLEE.format(offset=10))
@@ -32,11 +32,11 @@ def package(tmp_path):
     return directory
 
 
-def run_kernel(package, **variables):
+def run_kernel(package, setup="", **variables):
     """Return the kernel's result, and whether it came from the cache."""
     variables |= {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": str(package / "cache")}
     output = subprocess.check_output(
-        [sys.executable, "-B", "-c", SCRIPT], cwd=package.parent, env=os.environ | variables
+        [sys.executable, "-B", "-c", setup + SCRIPT], cwd=package.parent, env=os.environ | variables
     )
     result, hit_count = map(int, output.split())
     return result, hit_count > 0
@@ -46,6 +46,19 @@ def test_changed_callee_in_another_file_is_recompiled(package):
     assert run_kernel(package) == (11, True)
     (package / "callee.py").write_text(CALLEE.format(offset=20))
     assert run_kernel(package) == (21, False)
+
+
+def test_only_a_constant_that_the_kernel_uses_recompiles_it(package):
+    source = CALLEE.format(offset="OFFSET") + "OFFSET, UNUSED = {}, {}\n"
+    for values, expected in ((1, 0), (2, False)), ((1, 5), (2, True)), ((2, 5), (3, False)):
+        (package / "callee.py").write_text("\n" * values[1] + source.format(*values))
+        assert run_kernel(package) == expected
+
+
+def test_read_only_cache_is_read(package):
+    # numba probes a directory with a temporary file. Permission bits would not stop root.
+    setup = "import os, tempfile; tempfile.TemporaryFile = lambda **_: os.mkdir(os.sep); "
+    assert run_kernel(package, setup, XDG_CACHE_HOME=str(package / "home")) == (11, True)
 
 
 def test_damaged_entry_is_a_cache_miss(package):

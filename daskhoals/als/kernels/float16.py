@@ -6,11 +6,15 @@ Only the solver's read-only copy is rounded. The factors and all arithmetic rema
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
 from daskhoals.kernels.jit import compile_kernel, define_intrinsic
-from daskhoals.kernels.simd import HAS_FLOAT16, Intrinsic, LlvmValues
+from daskhoals.kernels.simd import (
+    HAS_FLOAT16,
+    CallSignature,
+    CodeContext,
+    Intrinsic,
+    LlvmValues,
+)
 
 # A factor with fewer elements (16 MiB of float32) is read mostly from the cache.
 MIN_ELEMENT_COUNT = 2**22
@@ -46,7 +50,7 @@ def _round_to_float16(_: object, value: types.Type) -> Intrinsic:
     """Return the bits of the float16 that is nearest to ``value``."""
 
     def generate_code(
-        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: LlvmValues
+        context: CodeContext, builder: ir.IRBuilder, _: CallSignature, args: LlvmValues
     ) -> ir.Value:
         return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
 

@@ -13,16 +13,17 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.base import BaseContext
-from numba.core.typing import Signature
 
 from daskhoals.kernels.jit import define_intrinsic
 from daskhoals.kernels.simd import (
     HAS_AVX512,
     LANES,
+    CallSignature,
+    CodeContext,
     Intrinsic,
     LlvmValues,
+    emit_range_loop,
+    emit_variable,
     emit_vector_load,
     vector_type,
 )
@@ -71,7 +72,7 @@ def _iterate_groups(builder: ir.IRBuilder, args: LlvmValues) -> Iterator[tuple[i
 @contextmanager
 def _loop_over_columns(builder: ir.IRBuilder, width: ir.Value) -> Iterator[LlvmValues]:
     """Emit a loop over ``LANES`` columns at a time, and yield the offset of each register."""
-    with cgutils.for_range_slice(builder, width.type(0), width, width.type(LANES)) as (column, _):
+    with emit_range_loop(builder, width, LANES) as (column, _):
         yield [builder.add(column, width.type(lane)) for lane in range(0, LANES, REGISTER_LANES)]
 
 
@@ -135,12 +136,12 @@ def multiply_rows(
     """Return the rows' dot products with ``vector``. A lane past ``count`` is 0 or a repeat."""
 
     def generate_code(
-        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: LlvmValues
+        context: CodeContext, builder: ir.IRBuilder, _: CallSignature, args: LlvmValues
     ) -> ir.Value:
         zeros = ir.VectorType(ir.FloatType(), GROUP_SIZE)(None)
-        results = [cgutils.alloca_once_value(builder, zeros) for _ in range(LANES // GROUP_SIZE)]
+        results = [emit_variable(builder, zeros) for _ in range(LANES // GROUP_SIZE)]
         for first, rows in _iterate_groups(builder, args):
-            totals = [cgutils.alloca_once_value(builder, _REGISTER(None)) for _ in rows]
+            totals = [emit_variable(builder, _REGISTER(None)) for _ in rows]
             with _loop_over_columns(builder, args[1]) as offsets:
                 for offset in offsets:
                     left = _load_register(builder, args[5], offset)
@@ -171,7 +172,7 @@ def accumulate_rows(
     """Add ``scales[i]`` times row ``i`` to ``out``. ``scales`` must be 0 past ``count``."""
 
     def generate_code(
-        context: BaseContext, builder: ir.IRBuilder, _: Signature, args: LlvmValues
+        context: CodeContext, builder: ir.IRBuilder, _: CallSignature, args: LlvmValues
     ) -> None:
         for first, rows in _iterate_groups(builder, args):
             row_scales = [_load_broadcast(builder, args[5], first + i) for i in range(len(rows))]
