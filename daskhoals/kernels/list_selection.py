@@ -250,6 +250,22 @@ def _remove_positions(positions: np.ndarray, weights: np.ndarray) -> int:
 
 
 @compile_kernel
+def count_ranks(score_matrix: np.ndarray, items: np.ndarray) -> np.ndarray:
+    """Return the rank, from 1, of each of `items` in each row. The lower code wins a tie."""
+    ranks = np.empty((len(score_matrix), len(items)), np.int64)
+    for row in range(len(score_matrix)):
+        for column, item in enumerate(items):
+            earlier, later = score_matrix[row, :item], score_matrix[row, item:]
+            score, rank = later[0], 1
+            for other in range(len(earlier)):
+                rank += earlier[other] >= score
+            for other in range(len(later)):
+                rank += later[other] > score
+            ranks[row, column] = rank
+    return ranks
+
+
+@compile_kernel
 def mask_selectable_items(
     lists: np.ndarray,
     group_indptr: np.ndarray,

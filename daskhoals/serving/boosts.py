@@ -1,4 +1,8 @@
-"""The rule ``boost``, which orders the items of a ranking by ``rank / boost``."""
+"""The rule ``boost``, which orders the items of a ranking by ``rank / boost``.
+
+An item with the boost b can enter a list from b times its length, so a search must be that deep.
+The few items whose boosts are far above the others are outliers, whose ranks are counted instead.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from daskhoals.errors import InputError
-from daskhoals.kernels.list_selection import UNDETERMINED
+from daskhoals.kernels.jit import require_contiguous
+from daskhoals.kernels.list_selection import UNDETERMINED, count_ranks
 from daskhoals.serving.attributes import get_numeric_attribute
 from daskhoals.serving.model import FittedModel
 from daskhoals.serving.type_aliases import BoostSpec
@@ -18,6 +23,17 @@ from daskhoals.validation import reject_argument
 MAX_CACHED_SERIES = 4
 # The factor by which a search exceeds its expected depth, so that few lists need a second one.
 DEPTH_MARGIN = 1.25
+# An outlier's boost exceeds the median by this factor, at which counting is faster than searching.
+MIN_OUTLIER_FACTOR = 100
+# Each outlier costs a pass over the scores, whereas more of them fill a list from a shorter search.
+MAX_OUTLIER_COUNT = 128
+
+
+class RankedOutliers(NamedTuple):
+    """The (users, outliers) ranks and scores. An ineligible item has the score -inf."""
+
+    ranks: np.ndarray
+    scores: np.ndarray
 
 
 class Boosts(NamedTuple):
@@ -26,13 +42,16 @@ class Boosts(NamedTuple):
     Attributes
     ----------
     values : (n_items,) float64
+    outliers
+        The codes of the outliers.
     maximum
-        The largest of `values`.
+        The largest boost of any other item.
     depth_factor
         The number of ranks that usually suffices to determine one position of the boosted ranking.
     """
 
     values: np.ndarray
+    outliers: np.ndarray
     maximum: float
     depth_factor: float
 
@@ -45,34 +64,57 @@ class Boosts(NamedTuple):
                 f"The boost of the item {labels[invalid].tolist()[0]!r} is {values[invalid[0]]}. "
                 "Pass finite numbers above 0, where 1 has no effect. To exclude items, use banned."
             )
-        maximum = float(values.max())
-        divisor = max(values.min(), np.median(values) / DEPTH_MARGIN)
-        return cls(values, maximum, min(maximum / float(divisor), len(values)))
+        outliers = np.flatnonzero(values / MIN_OUTLIER_FACTOR > np.median(values))
+        if len(outliers) > MAX_OUTLIER_COUNT:
+            outliers = outliers[:0]
+        others = np.delete(values, outliers)
+        ratios = others / others.max()
+        depth_factor = 1 / max(ratios.min(), ratios.mean() / DEPTH_MARGIN)
+        return cls(values, outliers, float(others.max()), float(depth_factor))
+
+    def rank_outliers(self, score_matrix: np.ndarray) -> RankedOutliers:
+        """Rank the outliers in (users, items) scores, where -inf marks an ineligible item."""
+        ranks = count_ranks(require_contiguous(score_matrix), require_contiguous(self.outliers))
+        return RankedOutliers(ranks, score_matrix[:, self.outliers])
 
     def estimate_depth(self, position_count: int) -> int:
         """Return the depth of a search that should determine `position_count` positions."""
         return math.ceil(position_count * self.depth_factor)
 
     def reorder_rankings(
-        self, items: np.ndarray, scores: np.ndarray, is_full_ranking: bool
+        self,
+        items: np.ndarray,
+        scores: np.ndarray,
+        is_full_ranking: bool,
+        outliers: RankedOutliers | None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the items, scores and values of ``rank / boost`` in ascending order of the last.
 
         `items` and `scores` are prefixes of rankings. A position that an item beyond the prefix
         could take has the item ``UNDETERMINED``.
         """
-        depth = items.shape[1]
+        depth, is_truncated = items.shape[1], (items[:, -1:] >= 0) & (not is_full_ranking)
         boosted_ranks = np.arange(1, depth + 1) / self.values[items]
+        if outliers is not None:
+            is_beyond = (outliers.scores > -np.inf) & (items[..., None] != self.outliers).all(
+                axis=1
+            )
+            outlier_ranks = np.maximum(outliers.ranks, depth + 1)
+            by_rank = np.arange(len(items))[:, None], outlier_ranks.argsort(kind="stable")
+            items = np.hstack(
+                [items, np.where(is_beyond, self.outliers, -1)[by_rank]], dtype=np.int32
+            )
+            scores = np.hstack([scores, outliers.scores[by_rank]])
+            boosted_ranks = np.hstack(
+                [boosted_ranks, (outlier_ranks / self.values[self.outliers])[by_rank]]
+            )
         boosted_ranks[items < 0] = np.inf
-        order = boosted_ranks.argsort(kind="stable") + depth * np.arange(len(items))[:, None]
+        row_starts = np.arange(0, items.size, items.shape[1])[:, None]
+        order = boosted_ranks.argsort(kind="stable")[:, :depth] + row_starts
         items, scores, boosted_ranks = (
-            items.take(order),
-            scores.take(order),
-            boosted_ranks.take(order),
+            array.take(order) for array in (items, scores, boosted_ranks)
         )
-        if not is_full_ranking:
-            is_truncated = items[:, -1:] >= 0
-            items[is_truncated & (boosted_ranks > (depth + 1) / self.maximum)] = UNDETERMINED
+        items[is_truncated & (boosted_ranks >= (depth + 1) / self.maximum)] = UNDETERMINED
         return items, scores, boosted_ranks
 
 

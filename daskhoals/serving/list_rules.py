@@ -14,12 +14,17 @@ from daskhoals.kernels.csr import (
     stack_rows,
 )
 from daskhoals.kernels.jit import require_contiguous
-from daskhoals.kernels.list_selection import draw_lists, extend_lists, mask_selectable_items
+from daskhoals.kernels.list_selection import (
+    count_ranks,
+    draw_lists,
+    extend_lists,
+    mask_selectable_items,
+)
 from daskhoals.kernels.mips_index import compute_row_norms
 from daskhoals.kernels.top_k import allocate_heaps
 from daskhoals.ranking.signals import invert_norms
 from daskhoals.serving.attributes import get_attribute
-from daskhoals.serving.boosts import Boosts, parse_boost
+from daskhoals.serving.boosts import Boosts, RankedOutliers, parse_boost
 from daskhoals.serving.model import FittedModel
 from daskhoals.serving.sampling import Sampling
 from daskhoals.serving.searches import PairSearch
@@ -77,15 +82,27 @@ class ListRules(NamedTuple):
         """The temperature of the draws, or 0 if the lists are deterministic."""
         return self.sampling.temperature if self.sampling else 0.0
 
+    @property
+    def has_outliers(self) -> bool:
+        """Whether some items have boosts so large that their ranks must be counted."""
+        return self.boosts is not None and len(self.boosts.outliers) > 0
+
     def select_lists(
-        self, search: Search, n_lists: int, n: int, n_items: int, uniforms: np.ndarray | None = None
+        self,
+        search: Search,
+        n_lists: int,
+        n: int,
+        n_items: int,
+        uniforms: np.ndarray | None = None,
+        outliers: RankedOutliers | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the items, scores and propensities of shape (n_lists, n) for the full rankings.
 
         A list that a prefix of its ranking does not determine continues with another search,
         without the items that can no longer be selected. That would change the ranks, so with
         boosts or a temperature the list starts again from a longer prefix instead. A temperature
-        requires the result of ``Sampling.draw_uniforms`` as `uniforms`.
+        requires the result of ``Sampling.draw_uniforms`` as `uniforms`, and boosts with outliers
+        require that of ``Boosts.rank_outliers``.
         """
         groups, members, limits = self.limits
         group_arrays = list(map(require_contiguous, (groups.indptr, groups.indices, limits)))
@@ -101,7 +118,10 @@ class ListRules(NamedTuple):
             ranked_scores, ranks = relevances, np.arange(1.0, depth + 1)
             if self.boosts:
                 ranked_items, ranked_scores, ranks = self.boosts.reorder_rankings(
-                    ranked_items, relevances, is_full_ranking
+                    ranked_items,
+                    relevances,
+                    is_full_ranking,
+                    outliers and RankedOutliers(*(field[rows] for field in outliers)),
                 )
             arguments = (
                 *(rows, ranked_items, ranked_scores, relevances, is_full_ranking),
@@ -158,6 +178,7 @@ def compile_selection() -> None:
         np.ones(1, np.int32),
     )
     search = PairSearch.from_pairs(group, items, np.zeros(item_count, np.float32), 1)
+    count_ranks(np.zeros((1, item_count), np.float32), items)
     for rules in ListRules(limits), ListRules(limits, sampling=Sampling(1.0, 0)):
         rules.select_lists(search.find_top_items, 1, 2, item_count, np.zeros((1, 2)))
 

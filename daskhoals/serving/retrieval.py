@@ -12,6 +12,7 @@ from daskhoals.execution.scheduler import get_local_thread_count
 from daskhoals.kernels.csr import CsrMatrix, build_empty_matrix, join_columns, mark_run_boundaries
 from daskhoals.kernels.item_lists import get_seen_items
 from daskhoals.kernels.mips_index import MipsIndex
+from daskhoals.serving.boosts import RankedOutliers
 from daskhoals.serving.contexts import Context
 from daskhoals.serving.list_rules import MAX_SEARCH_SIZE, ListRules
 from daskhoals.serving.model import FittedModel
@@ -163,9 +164,11 @@ class Ranker(NamedTuple):
         if sampling:
             user_hashes, propensities = hash_ids(user_ids), np.empty((len(codes), n))
         scores_pairs = candidates is not None or self.inverts_exclusion
+        has_outliers = self.rules is not None and self.rules.has_outliers
+        needs_dense_scores = has_outliers or (bool(self.minimums) and not scores_pairs)
         chunk_size = (
             max(MAX_SCORE_MATRIX_SIZE // len(self.candidates), 1)
-            if self.minimums and not scores_pairs
+            if needs_dense_scores
             else MAX_USERS_PER_CHUNK
         )
         if self.rules is not None:
@@ -198,8 +201,13 @@ class Ranker(NamedTuple):
                 items[rows], top_scores = search.find_top_items(None, n, None)
             else:
                 uniforms = sampling.draw_uniforms(user_hashes[rows], n) if sampling else None
+                outliers = (
+                    self._rank_outliers(scorers[0], users, chunk_codes, search)
+                    if has_outliers
+                    else None
+                )
                 items[rows], top_scores, probabilities = self.rules.select_lists(
-                    search.find_top_items, len(rows), n, len(self.candidates), uniforms
+                    search.find_top_items, len(rows), n, len(self.candidates), uniforms, outliers
                 )
                 if sampling:
                     propensities[rows] = probabilities
@@ -259,6 +267,20 @@ class Ranker(NamedTuple):
         rows, items = rows[is_eligible], items[is_eligible]
         scores = scorers[0].score_pairs(users, codes[rows], items)
         return PairSearch.from_pairs(rows, items, scores, len(codes))
+
+    def _rank_outliers(
+        self, scorer: Scorer, users: UserData, codes: np.ndarray, search: CatalogSearch | PairSearch
+    ) -> RankedOutliers:
+        """Return the ranks and scores that the outliers of the boosts have in `search`."""
+        assert self.rules is not None and self.rules.boosts is not None
+        if isinstance(search, PairSearch):
+            return self.rules.boosts.rank_outliers(search.build_score_matrix(len(self.candidates)))
+        with limit_blas_threads():
+            score_matrix = scorer.compute_score_matrix(users, codes)
+        score_matrix[:, np.flatnonzero(~self.candidates)] = -np.inf
+        search.mask_scores(score_matrix)
+        ranks, scores = self.rules.boosts.rank_outliers(score_matrix)
+        return RankedOutliers(ranks, scores - scorer.compute_user_offsets(users, codes)[:, None])
 
     def compute_tiled_bias(self, scorer: Scorer) -> np.ndarray:
         """Return the item bias in the index's tile order, with -inf for non-candidates."""

@@ -36,6 +36,12 @@ class CatalogSearch(NamedTuple):
             eligible_mask = mask if eligible_mask is None else eligible_mask & mask
         return search_index(queries, index, bias, depth, excluded, adjustments, eligible_mask)
 
+    def mask_scores(self, score_matrix: np.ndarray) -> None:
+        """Set the elements of the (users, items) scores that a user's filters reject to -inf."""
+        score_matrix[self.excluded.get_row_indices(), self.excluded.indices] = -np.inf
+        if self.eligible_mask is not None:
+            score_matrix[~self.eligible_mask] = -np.inf
+
 
 class PairSearch(NamedTuple):
     """Each user's eligible items, with their scores as values, in the order of the ranking."""
@@ -66,3 +72,9 @@ class PairSearch(NamedTuple):
         items[row_indices[is_top], positions[is_top]] = rankings.indices[is_top]
         scores[row_indices[is_top], positions[is_top]] = rankings.values[is_top]
         return items, scores
+
+    def build_score_matrix(self, n_items: int) -> np.ndarray:
+        """Return the (users, items) scores, with -inf for an item that is not in a ranking."""
+        score_matrix = np.full((self.rankings.n_rows, n_items), -np.inf, np.float32)
+        score_matrix[self.rankings.get_row_indices(), self.rankings.indices] = self.rankings.values
+        return score_matrix

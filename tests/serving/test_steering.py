@@ -83,7 +83,22 @@ def test_boost_equals_brute_force_on_the_full_ranking(models, name):
 
         assert group_items(actual) == expected, rules
         merged = actual.merge(full_rankings, on=["user", "item"])
-        np.testing.assert_array_equal(merged["score_x"], merged["score_y"])
+        np.testing.assert_allclose(merged["score_x"], merged["score_y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_large_boosts_obey_the_filters(models, name):
+    model, rng = models[name], np.random.default_rng(2)
+    boost = pd.Series(rng.choice([2, 101, 202, 1e3], 30), rng.permutation(ITEM_COUNT)[:30])
+    pairs = pd.DataFrame({"user": rng.choice(USERS, 600), "item": rng.integers(260, size=600)})
+    floor = {"action": {"buy": model.recommend(0, 90, BUY, None)["score"].iloc[-2:].mean()}}
+    for filters in {"items": pairs}, {"banned": pairs}, {"floor": floor}, {"only": "all"}:
+        full_rankings = model.recommend(USERS, ITEM_COUNT, **filters).groupby("user")
+        expected = {
+            user: compute_boosted_ranks(ranking, boost).index[:20].tolist()
+            for user, ranking in full_rankings
+        }
+        assert group_items(model.recommend(USERS, 20, boost=boost, **filters)) == expected
 
 
 def test_better_rank_wins_a_tie_of_boosted_ranks(model):
