@@ -204,9 +204,9 @@ def parse_rules(model: FittedModel, test: Tensor, rules: EvaluationRules) -> Par
     if (matches := match_items(model, rules.where, rules.where_not)) is not None:
         codes = look_up_codes(model.item_ids, item_ids.labels)
         allowed &= matches[codes] & (codes >= 0)
-    options = rules._asdict() | {"banned": banned, "items": items, "floor": None}
+    options = rules._replace(banned=banned, items=items)._asdict()
     del options["threshold"]
-    filters = Filters.from_arguments(model, **options)
+    filters = Filters.from_arguments(model, floor=None, **options)
     return ParsedRules(
         filters,
         banned_items or filters.get_banned_items(model, user_ids),

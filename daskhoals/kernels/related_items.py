@@ -65,7 +65,8 @@ def _count_common_users(indptr: np.ndarray, users: np.ndarray, item: int, other:
         shorter, longer = longer, shorter
     count = 0
     for user in shorter:
-        count += longer[min(np.searchsorted(longer, user), len(longer) - 1)] == user
+        index = np.searchsorted(longer, user)
+        count += index < len(longer) and longer[index] == user
     return count
 
 

@@ -227,10 +227,7 @@ def test_where_not_excludes_the_items_that_meet_any_condition(model):
 @pytest.mark.parametrize("options", STEERING)
 def test_other_methods_use_the_lists_of_recommend(model, options):
     expected = model.recommend(np.unique(TRAIN["user"]), 5, BUY, **options)
-    if "temperature" not in options:
-        assert group_items(model.recommend_all(5, BUY, **options).compute()) == group_items(
-            expected
-        )
+    assert group_items(model.recommend_all(5, BUY, **options).compute()) == group_items(expected)
     session = TEST[TEST["user"] == TEST["user"].iloc[0]]
     alone, in_batch = (model.recommend_from(rows, 5, BUY, **options) for rows in (session, TEST))
     assert len(alone)
