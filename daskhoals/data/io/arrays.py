@@ -11,6 +11,7 @@ from dask import delayed, is_dask_collection
 from daskhoals.data.encoded_batch import EncodedBatch
 from daskhoals.data.ids import normalize_ids
 from daskhoals.data.io.dataframe import to_arrow
+from daskhoals.data.io.parameter_docs import document_reader
 from daskhoals.data.io.parsing import read_numbers
 from daskhoals.data.label_encoding import Column, combine_chunks, encode_labels
 from daskhoals.data.schema import Schema, make_schema
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 MAX_AXIS_LENGTH = 100_000_000
 
 
+@document_reader
 def from_sparse(
     array: Any,
     dims: Sequence[str] | None = None,
@@ -46,11 +48,8 @@ def from_sparse(
         The axis names. The default is user, item and context (or context1, context2 and so on).
     labels : mapping of str to array-like, optional
         The IDs along some axes, by axis name. The other axes are numbered from 0.
-    implicit : bool, optional
-        Whether the values are amounts rather than ratings. By default they are ratings if
-        missing entries are NaN or masked.
-    npartitions : int, optional
-        The number of user ranges. By default it depends on the data size and the thread count.
+    $implicit
+    $npartitions
 
     Returns
     -------
@@ -112,6 +111,7 @@ def from_sparse(
     return build_tensor(read_chunks, schema, npartitions, create_executor())
 
 
+@document_reader
 def from_xarray(
     array: "xr.DataArray",
     user: str | None = None,
@@ -129,11 +129,8 @@ def from_xarray(
     user, item : str, optional
         The user and item dimensions. They default to the dimensions with those names, or else to
         the first ones. The other dimensions become context modes.
-    implicit : bool, optional
-        Whether the values are amounts rather than ratings. By default they are ratings if
-        missing entries are NaN or masked.
-    npartitions : int, optional
-        The number of user ranges. By default it depends on the data size and the thread count.
+    $implicit
+    $npartitions
 
     Returns
     -------

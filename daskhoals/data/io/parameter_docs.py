@@ -29,6 +29,9 @@ time_format : str, optional
     A ``strptime`` format, the unit of Unix times ("s", "ms", "us" or "ns"), or "excel".
 npartitions : int, optional
     The number of user ranges. By default it depends on the data size and the thread count.
+implicit : bool, optional
+    Whether the values are amounts rather than ratings. By default they are ratings if missing
+    entries are NaN or masked.
 storage_options : dict, optional
     Options for the fsspec file system.
 encoding : str, default "utf-8"
