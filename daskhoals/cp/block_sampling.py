@@ -15,11 +15,12 @@ from daskhoals.execution.map_reduce import PartitionMapper
 
 # One pass extracts up to this many blocks, to amortize its scheduling overhead, and scans about
 # this many entries at most, to bound its memory.
-MAX_BLOCKS_PER_PASS, MAX_ENTRIES_PER_PASS = 1024, 4_000_000
-LOSS_RECORD_COUNT = 50  # The approximate limit on full loss evaluations, which cost a pass each.
+MAX_BLOCKS_PER_PASS, MAX_ENTRIES_PER_PASS = 64, 4_000_000
+MIN_RECORD_INTERVAL = 10  # Over fewer iterations, sampling noise dominates the change of the loss.
 # The trust radius starts at this fraction of the norm of the block's rows, so that early steps can
 # leave the initial point. It decays geometrically by the total factor, to average out the noise.
 INITIAL_RADIUS_FRACTION, TOTAL_RADIUS_DECAY = 0.8, 3e-3
+BLOCK_CG_TOLERANCE = 0.1  # A block's system is a noisy sample, so a precise step gains nothing.
 MIN_ENTRIES_PER_PARAMETER = 3  # Keeps the least-squares problem of a block overdetermined.
 # The candidate ratios of a mode's size to the block's side, from the cheapest block upward.
 MODE_DIVISORS = (48, 32, 24, 16, 12, 8, 6, 4, 3, 2)
@@ -42,29 +43,39 @@ def choose_block_shape(shape: Sequence[int], rank: int, nnz: int) -> list[int]:
 def run_block_sampling(
     problem: CPProblem, point: np.ndarray, monitor: ConvergenceMonitor, seed: int
 ) -> np.ndarray:
-    """Update the rows of one random block per iteration, and return the stacked factors."""
+    """Update the rows of one random block per iteration, and return the stacked factors.
+
+    The trust radius is halved whenever the full loss stalls, and the fit has converged when it
+    stalls at the final radius. The radius also decays so that it is final after ``n_iter``.
+    """
     point, n_iter = point.copy(), monitor.n_iter
     block_shape = choose_block_shape(problem.shape, point.shape[1], problem.mapper.nnz)
     blocks_per_epoch = max(-(-size // side) for size, side in zip(problem.shape, block_shape))
     # The full loss costs a pass over the tensor, as does an epoch of blocks.
-    record_interval = max(blocks_per_epoch, n_iter // LOSS_RECORD_COUNT)
+    record_interval = max(blocks_per_epoch, MIN_RECORD_INTERVAL)
+    decay = 1.0
     for index, (rows, block) in enumerate(_generate_blocks(problem, block_shape, n_iter, seed)):
+        decay = min(decay, TOTAL_RADIUS_DECAY ** (index / n_iter))
         if block is not None:
-            block_point = point[rows]
-            radius = (
-                INITIAL_RADIUS_FRACTION
-                * TOTAL_RADIUS_DECAY ** (index / n_iter)
-                * norm(block_point.ravel())
-            )
-            loss, gradient = block.compute_loss_and_gradient(block_point)
-            step, predicted_reduction = Dogleg(
-                block.build_linearization(block_point, gradient)
-            ).compute_step(radius)
-            if predicted_reduction > 0 and block.compute_loss(block_point + step) < loss:
-                point[rows] = block_point + step
+            point[rows] = _update_block(block, point[rows], INITIAL_RADIUS_FRACTION * decay)
         if (index + 1) % record_interval == 0 or index + 1 == n_iter:
-            monitor.record_loss(problem.compute_loss(point), index + 1 - monitor.iteration)
+            loss = problem.compute_loss(point)
+            has_stalled = monitor.is_reduction_negligible(loss)
+            monitor.record_loss(loss, index + 1 - monitor.iteration)
+            if has_stalled:
+                decay /= 2
+                if decay < TOTAL_RADIUS_DECAY:
+                    break
     return point
+
+
+def _update_block(block: CPProblem, point: np.ndarray, radius_fraction: float) -> np.ndarray:
+    """Return the block's rows `point` after one dogleg step, if that lowers the block's loss."""
+    loss, gradient = block.compute_loss_and_gradient(point)
+    dogleg = Dogleg(block.build_linearization(point, gradient), BLOCK_CG_TOLERANCE)
+    step, predicted_reduction = dogleg.compute_step(radius_fraction * norm(point.ravel()))
+    is_accepted = predicted_reduction > 0 and block.compute_loss(point + step) < loss
+    return point + step if is_accepted else point
 
 
 def _generate_blocks(

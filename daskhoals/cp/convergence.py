@@ -53,13 +53,13 @@ class ConvergenceMonitor:
 
     def record_and_check(self, loss: float, point: np.ndarray, previous_point: np.ndarray) -> bool:
         """Record an accepted iteration, and return whether the solver has converged."""
-        loss_reduction = self.loss - loss
+        has_stalled = self.is_reduction_negligible(loss)
         self.record_loss(loss)
-        if not self.tol:
-            return False
-        return loss_reduction <= self.tol * self.squared_norm / 2 or self.is_step_negligible(
-            point - previous_point, point
-        )
+        return has_stalled or self.is_step_negligible(point - previous_point, point)
+
+    def is_reduction_negligible(self, loss: float) -> bool:
+        """Return whether `loss` improves on the last record by at most `tol`, unless that is 0."""
+        return bool(self.tol and self.loss - loss <= self.tol * self.squared_norm / 2)
 
     def is_step_negligible(self, step: np.ndarray, point: np.ndarray) -> bool:
         """Return whether `step` is too small to change `point`. Always false if `tol` is 0."""

@@ -1,5 +1,7 @@
 """Gauss-Newton in a dogleg trust region, with inexact steps from conjugate gradients."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.linalg import norm
 from scipy.sparse.linalg import LinearOperator, cg
@@ -52,10 +54,10 @@ def run_gauss_newton(
 
 
 class Dogleg:
-    """The path from 0 through the Cauchy point to the Gauss-Newton step."""
+    """The path from 0 through the Cauchy point to the Gauss-Newton step, solved to `cg_tol`."""
 
-    def __init__(self, system: Linearization) -> None:
-        self.system, gradient = system, system.gradient
+    def __init__(self, system: Linearization, cg_tol: float = CG_TOLERANCE) -> None:
+        self.system, self.cg_tol, gradient = system, cg_tol, system.gradient
         curvature = gradient @ system.matvec(gradient)
         self.cauchy_point = gradient * (
             -(gradient @ gradient) / curvature if curvature > 0 else 0.0
@@ -86,13 +88,18 @@ class Dogleg:
         """Return the Gauss-Newton step. It is solved lazily, as a small radius does not use it."""
         if self._newton_step is None:
             gradient = self.system.gradient
-            matrix, inverse = (
-                LinearOperator((len(gradient),) * 2, function, dtype=np.float64)
-                for function in (self.system.matvec, self.system.precondition)
-            )
+            matrix = _wrap_operator(self.system.matvec, len(gradient))
+            inverse = _wrap_operator(self.system.precondition, len(gradient))
             with np.errstate(all="ignore"):  # J'J is singular, so the recurrence can divide by 0.
-                step, _ = cg(matrix, -gradient, rtol=CG_TOLERANCE, maxiter=MAX_CG_STEPS, M=inverse)
+                step, _ = cg(matrix, -gradient, rtol=self.cg_tol, maxiter=MAX_CG_STEPS, M=inverse)
             self._newton_step = (
                 step if np.isfinite(step).all() and step.any() else self.cauchy_point
             )
         return self._newton_step
+
+
+def _wrap_operator(matvec: Callable[[np.ndarray], np.ndarray], size: int) -> LinearOperator:
+    """Return a square operator without SciPy's shape checks, which cost more than `matvec`."""
+    operator = LinearOperator((size, size), matvec, dtype=np.float64)
+    operator.matvec = matvec
+    return operator

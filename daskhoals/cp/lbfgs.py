@@ -6,9 +6,9 @@ from scipy.optimize import OptimizeResult, minimize
 from daskhoals.cp.convergence import ConvergenceMonitor
 from daskhoals.cp.problem import CPProblem
 
-# The number of stored correction pairs, each of twice the model's size. CP problems are
-# ill-conditioned, so this is above SciPy's default of 10.
-LBFGS_HISTORY_SIZE = 30
+# The number of stored correction pairs, each of twice the model's size. This is SciPy's default. On
+# a sparse tensor, they cost more per iteration than the gradient, and 30 save few iterations.
+LBFGS_HISTORY_SIZE = 10
 FIRST_STEP_FRACTION = 0.1  # Of the initial point's norm, so that the first step stays local.
 
 

@@ -52,7 +52,7 @@ class CPD(Recommender):
         ``"nls"`` and ``"compressed"``, and 1,000 for ``"rbs"``.
     tol : float, default 1e-8
         Stop when an iteration reduces the loss by at most this fraction of the loss of an all-zero
-        model. With 0, or with ``solver="rbs"``, all iterations run.
+        model. ``"rbs"`` first halves its step radius several times. With 0, all iterations run.
     seed : int, default 0
         Seed of the initialization and of the block sampling.
     keep_history : bool, default True

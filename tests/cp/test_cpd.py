@@ -117,6 +117,15 @@ def test_larger_tolerance_takes_fewer_iterations(solver):
     assert loose <= tight and loose < 20
 
 
+def test_block_sampling_stops_near_the_loss_of_all_iterations():
+    tensor = build_tensor(*make_random_tensor((60, 50, 3), 0.3))
+    stopped, complete = (
+        dh.CPD(3, "rbs", n_iter=600, tol=tol).fit(tensor).history_.iloc[-1] for tol in (1e-8, 0)
+    )
+    assert stopped["sweep"] < complete["sweep"] == 600
+    assert stopped["loss"] == pytest.approx(complete["loss"], rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("kind", "shape", "absent"),
     [
