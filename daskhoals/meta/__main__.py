@@ -1,25 +1,25 @@
 """Run the study of Cunha, Soares and de Carvalho (2017) on a directory of timestamped ratings.
 
-The result of each fit is cached when it finishes, so the same command resumes an interrupted run.
+The fits run on Dask and their results are cached, so the same command resumes an interrupted run.
 """
 
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-import pandas as pd
-
 from daskhoals.errors import InputError
-from daskhoals.meta.report import StudyResults, analyze_results, format_report
+from daskhoals.meta.report import StudyResults, analyze_results, compute_stability, format_report
 from daskhoals.meta.result_cache import ResultCache
 from daskhoals.meta.study import (
     ALGORITHMS,
     N_FOLDS,
+    READERS,
     RatingFile,
     StudySettings,
     find_sources,
-    measure_source,
+    measure_sources,
 )
 from daskhoals.validation import check_number
 
@@ -45,6 +45,8 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="PATTERN=FAMILY",
         help="assign files to a family, instead of by their name up to the first underscore",
     )
+    add_argument("--max-sources", type=int, help="use only this many sources, the smallest first")
+    add_argument("--scheduler", metavar="ADDRESS", help="a Dask cluster to use instead of threads")
     add_argument(
         "--bins", type=int, nargs="+", help="the numbers of time bins; each gives one tensor"
     )
@@ -54,9 +56,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--folds", type=int, choices=range(1, N_FOLDS + 1), help="the number of folds to run"
     )
     add_argument("--test-cells", type=int, help="run more folds until this many cells are tested")
-    add_argument(
-        "--effort", type=float, help="the fraction of each solver's default iteration count"
-    )
+    add_argument("--tol", type=float, help="the relative loss reduction at which a solver stops")
+    add_argument("--effort", type=float, help="the multiple of each solver's default n_iter")
     add_argument("--seed", type=int, help="the random seed of the folds, samples and solvers")
     parser.set_defaults(**StudySettings()._asdict())
     return parser
@@ -67,6 +68,7 @@ def read_settings(options: argparse.Namespace) -> StudySettings:
     for n_bins in options.bins:
         check_number("--bins", n_bins, minimum=1)
     check_number("--rank", options.rank, minimum=1)
+    check_number("--tol", options.tol)
     check_number("--effort", options.effort, minimum=1e-6)
     check_number("--seed", options.seed)
     algorithms = [name for name in ALGORITHMS if name in options.algorithms]
@@ -77,15 +79,33 @@ def read_settings(options: argparse.Namespace) -> StudySettings:
 
 
 def read_sources(options: argparse.Namespace) -> list[RatingFile]:
-    """Find the rating files, and check that each one can be read."""
+    """Find and check the rating files, and return them in ascending order of cell count."""
     families = dict(rule.partition("=")[::2] for rule in options.family)
     if not all(families.values()):
         raise InputError("Write --family as PATTERN=FAMILY, for instance 'ml_*=movielens'.")
     columns = {role: getattr(options, role) for role in COLUMNS}
     sources = find_sources(options.directory, columns, families)
-    for source in sources:  # An invalid file must raise before hours of fitting.
-        source.read_tensor(max(options.bins))
+    # Reading every file here also makes an invalid one raise before hours of fitting.
+    sources.sort(key=lambda source: source.read_tensor(max(options.bins)).nnz)
+    if options.max_sources is not None:
+        check_number("--max-sources", options.max_sources, minimum=2)
+        sources = sources[: options.max_sources]
+    if len(family_names := sorted({source.family for source in sources})) < 2:
+        raise InputError(
+            f"The study holds out whole families, so it needs two, and the {len(sources)} sources "
+            f"used from {options.directory} have {family_names}. Add files ({', '.join(READERS)}), "
+            "or change --family or --max-sources."
+        )
     return sources
+
+
+def connect_scheduler(address: str | None) -> AbstractContextManager:
+    """Return a client of the cluster at `address` or, without one, an empty context manager."""
+    if address is None:
+        return nullcontext()
+    from distributed import Client
+
+    return Client(address)
 
 
 def run_study(
@@ -93,18 +113,11 @@ def run_study(
 ) -> None:
     """Measure all `sources`, and write the tables, the report and the figures."""
     output_directory.mkdir(parents=True, exist_ok=True)
-    cache, feature_rows, fit_rows = ResultCache(output_directory / "journal.sqlite"), [], []
-    for source in sources:
-        for row, rows in measure_source(source, settings, cache):
-            feature_rows.append(row)
-            fit_rows += rows
-            progress = f"{len(feature_rows)}/{len(sources) * len(settings.bins)}"
-            print(
-                f"{progress} {source.name} ({source.family}), {row['bins']} bins", file=sys.stderr
-            )
-    features, fits = pd.DataFrame(feature_rows), pd.DataFrame(fit_rows)
+    cache = ResultCache(output_directory / "journal.sqlite")
+    features, fits = measure_sources(sources, settings, cache)
     features.to_csv(output_directory / "metafeatures.csv", index=False)
     fits.to_csv(output_directory / "fits.csv", index=False)
+    compute_stability(fits).to_csv(output_directory / "stability.csv")
 
     results = analyze_results(features, fits, settings.seed)
     report = f"{len(features)} tensors, {settings}\n\n{format_report(results, fits)}"
@@ -129,8 +142,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = make_parser()
     options = parser.parse_args(arguments)
     try:
-        settings = read_settings(options)
-        run_study(read_sources(options), settings, options.out)
+        settings, sources = read_settings(options), read_sources(options)
+        with connect_scheduler(options.scheduler):
+            run_study(sources, settings, options.out)
     except (InputError, OSError) as error:
         parser.exit(2, f"error: {error}\n")
 

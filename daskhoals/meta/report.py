@@ -1,11 +1,12 @@
 """The meta level of the study, which turns its measurements into tables."""
 
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from daskhoals.meta.rankers import KNeighborsRanker, to_ranks
+from daskhoals.meta.rankers import KNeighborsRanker, kendall_tau, to_ranks
 from daskhoals.meta.study import METRICS
 from daskhoals.meta.validation import (
     RANKERS,
@@ -81,14 +82,36 @@ def analyze_results(features: pd.DataFrame, fits: pd.DataFrame, seed: int = 0) -
     )
 
 
+def compute_stability(fits: pd.DataFrame) -> pd.DataFrame:
+    """Measure how well the folds of each tensor agree on the order of the algorithms.
+
+    The result has a row per (tensor, metric), and none for a tensor with one fold. ``two folds`` is
+    the mean tau over all pairs of folds. ``two halves`` is the tau between the mean scores of the
+    even and of the odd folds, and ``same winner`` is whether those have the same best algorithm.
+    """
+    rows = []
+    for key, tensor_fits in fits.groupby(TENSOR_KEY):
+        for metric in METRICS if tensor_fits["fold"].nunique() > 1 else ():
+            scores = tensor_fits.pivot_table(metric, "fold", "algorithm").to_numpy()
+            first, second = zip(*combinations(to_ranks(scores), 2))
+            even, odd = to_ranks([scores[::2].mean(axis=0), scores[1::2].mean(axis=0)])
+            taus = kendall_tau(first, second).mean(), float(kendall_tau(even, odd))
+            rows.append((*key, metric, *taus, even.argmin() == odd.argmin()))
+    columns = [*TENSOR_KEY, "metric", "two folds", "two halves", "same winner"]
+    return pd.DataFrame(rows, columns=columns).set_index([*TENSOR_KEY, "metric"])
+
+
 def format_report(results: StudyResults, fits: pd.DataFrame) -> str:
     """Return the study's report in Markdown."""
     rankers, mean_tau = list(RANKERS), results.compute_mean_tau()
     feature_importance = results.importance.rename_axis("metafeature")
     kinds = feature_importance.index.str.split(".").str[0]
     sections = {
-        "Base level: mean score, and mean rank in brackets": _tabulate_algorithms(
+        "Base level: means over the fits, with mean ranks in parentheses": _tabulate_algorithms(
             results.scores, fits
+        ),
+        "Stability of the algorithms' order: Kendall's tau between folds": _tabulate_stability(
+            compute_stability(fits)
         ),
         "Kendall's tau (holding out tensors is the paper's protocol)": mean_tau[rankers],
         "Kendall's tau of kNN": mean_tau[list(KNN_RANKERS)],
@@ -105,12 +128,21 @@ def format_report(results: StudyResults, fits: pd.DataFrame) -> str:
 
 
 def _tabulate_algorithms(scores: pd.DataFrame, fits: pd.DataFrame) -> pd.DataFrame:
-    """Tabulate each algorithm's mean score, mean rank and number of failed fits."""
+    """Tabulate each algorithm's mean score, mean rank, cost and convergence."""
     table = pd.DataFrame(index=scores[METRICS[0]].columns)
     for metric in METRICS:
         means, ranks = scores[metric].mean(), to_ranks(scores[metric]).mean(axis=0)
         table[metric] = [f"{mean:.4f} ({rank:.1f})" for mean, rank in zip(means, ranks)]
-    return table.assign(failures=fits["failure"].notna().groupby(fits["algorithm"]).sum())
+    # A failed fit has none of these columns, and the popularity baseline has only the first.
+    statistics = fits.reindex(columns=["cpu_seconds", "iterations", "converged"]).astype(float)
+    failures = fits["failure"].notna().groupby(fits["algorithm"]).sum()
+    return table.join(statistics.groupby(fits["algorithm"]).mean()).assign(failures=failures)
+
+
+def _tabulate_stability(stability: pd.DataFrame) -> pd.DataFrame:
+    """Average `stability` by metric, over all tensors and over those of each source."""
+    overall = pd.concat({"all": stability.groupby("metric", sort=False).mean()}, names=["source"])
+    return pd.concat([overall, stability.groupby(["source", "metric"], sort=False).mean()])
 
 
 def _tabulate_significance(tau: pd.DataFrame) -> pd.DataFrame:

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from daskhoals.errors import InputError
 
@@ -17,12 +17,20 @@ class ResultCache(NamedTuple):
 
     def get_or_compute[T](self, key: object, compute: Callable[..., T], *args: object) -> T:
         """Return the value cached under `key`, or else call ``compute(*args)`` and cache it."""
-        key_json = json.dumps(key, sort_keys=True)
-        if row := self._execute_sql("SELECT value FROM measurements WHERE key = ?", key_json):
-            return json.loads(row[0])
-        value = compute(*args)
-        self._execute_sql("REPLACE INTO measurements VALUES (?, ?)", key_json, json.dumps(value))
+        if (value := self.get_value(key)) is None:
+            self.set_value(key, value := compute(*args))
         return value
+
+    def get_value(self, key: object) -> Any:
+        """Return the value cached under `key`, or None."""
+        statement = "SELECT value FROM measurements WHERE key = ?"
+        row = self._execute_sql(statement, json.dumps(key, sort_keys=True))
+        return json.loads(row[0]) if row else None
+
+    def set_value(self, key: object, value: object) -> None:
+        """Cache `value` under `key`."""
+        statement = "REPLACE INTO measurements VALUES (?, ?)"
+        self._execute_sql(statement, json.dumps(key, sort_keys=True), json.dumps(value))
 
     def _execute_sql(self, statement: str, *parameters: str) -> tuple[str] | None:
         """Run `statement` in a transaction, and return its first row, if any."""

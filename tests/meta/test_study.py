@@ -1,11 +1,17 @@
+from itertools import combinations
+
+import dask
 import numpy as np
 import pandas as pd
 import pytest
+from distributed import get_task_stream
+from scipy.stats import kendalltau
 from sklearn.metrics import ndcg_score, roc_auc_score
 
 import daskhoals as dh
 from daskhoals.meta import study
-from daskhoals.meta.__main__ import COLUMNS, main
+from daskhoals.meta.__main__ import COLUMNS, main, make_parser, read_sources
+from daskhoals.meta.report import compute_stability
 from daskhoals.meta.result_cache import ResultCache
 
 FAST_OPTIONS = ["--bins", "2", "3", "--folds", "1", "--effort", "0.01", "--rank", "2"]
@@ -28,31 +34,31 @@ def ratings_directory(tmp_path):
     return ratings_directory
 
 
-def measure_fits(ratings_directory, **settings):
-    source = study.find_sources(ratings_directory, COLUMNS, {})[0]
-    settings = study.StudySettings(bins=[3], rank=2, effort=0.01, **settings)
-    [(_, fits)] = study.measure_source(
-        source, settings, ResultCache(ratings_directory.parent / "journal")
-    )
-    return pd.DataFrame(fits)
+def measure_fits(ratings_directory, cache_name="journal", **settings):
+    sources = study.find_sources(ratings_directory, COLUMNS, {})[:1]
+    settings = study.StudySettings(**{"bins": [3], "rank": 2, "effort": 0.01} | settings)
+    cache = ResultCache(ratings_directory.parent / cache_name)
+    return study.measure_sources(sources, settings, cache)[1]
 
 
 def test_an_interrupted_study_resumes_and_reports(ratings_directory, tmp_path, monkeypatch, capsys):
-    output_directory, score, calls = tmp_path / "out", study._fit_and_score, []
+    output_directory, fit_and_score, calls = tmp_path / "out", study._fit_and_score, []
 
     def interrupt_once(*args):
         calls.append(args)
-        if len(calls) == 10:
+        if len(calls) == 20:
             raise KeyboardInterrupt
-        return score(*args)
+        return fit_and_score(*args)
 
     monkeypatch.setattr(study, "_fit_and_score", interrupt_once)
-    with pytest.raises(KeyboardInterrupt):
+    with dask.config.set(scheduler="sync"):
+        with pytest.raises(KeyboardInterrupt):
+            main([str(ratings_directory), "--out", str(output_directory), *FAST_OPTIONS])
         main([str(ratings_directory), "--out", str(output_directory), *FAST_OPTIONS])
-    main([str(ratings_directory), "--out", str(output_directory), *FAST_OPTIONS])
 
     fits = pd.read_csv(output_directory / "fits.csv")
-    assert len(fits) == 3 * 2 * 6 == len(calls) - 1
+    assert len(fits) == 3 * 2 * 6
+    assert len(calls) - len(fits) <= study.BATCH_TASKS_PER_THREAD  # One batch is repeated.
     assert fits["failure"].isna().all()
     assert fits.groupby("source")["family"].first().tolist() == ["films", "shop", "shop"]
     assert pd.read_csv(output_directory / "metafeatures.csv").shape == (6, 3 + 324)
@@ -79,6 +85,50 @@ def test_scores_follow_the_papers_protocol(ratings_directory):
     [row] = measure_fits(ratings_directory, folds=1, algorithms=["cpd_als"]).itertuples()
 
     assert (row.ndcg, row.auc) == pytest.approx((np.mean(ndcg), np.mean(auc)), abs=1e-6)
+
+
+def test_threads_and_cluster_give_the_same_scores(ratings_directory, request):
+    settings = {"folds": 2, "algorithms": ["cpd_als", "most_popular"]}
+    with dask.config.set(num_workers=2):
+        expected = measure_fits(ratings_directory, "threads", **settings)
+    client = request.getfixturevalue("client")
+    with get_task_stream(client) as stream:
+        actual = measure_fits(ratings_directory, "cluster", **settings)
+
+    assert sum("call_locally" in str(task["key"]) for task in stream.data) == 1 + len(actual)
+    pd.testing.assert_frame_equal(
+        *(fits.drop(columns="cpu_seconds") for fits in (actual, expected))
+    )
+
+
+def test_every_solver_converges_with_default_settings(ratings_directory):
+    settings = {"folds": 1, "algorithms": list(study.SOLVERS)}
+    assert not measure_fits(ratings_directory, effort=0.002, **settings)["converged"].any()
+    effort = study.StudySettings().effort
+    assert measure_fits(ratings_directory, effort=effort, **settings)["converged"].all()
+
+
+def test_max_sources_keeps_the_smallest(ratings_directory):
+    make_ratings(4, n=200).to_csv(ratings_directory / "toys.csv", index=False)
+    make_ratings(5, n=100).to_csv(ratings_directory / "wines.csv", index=False)
+    options = make_parser().parse_args([str(ratings_directory), "--max-sources", "2"])
+    assert [source.name for source in read_sources(options)] == ["wines", "toys"]
+
+
+def test_stability_matches_scipy():
+    scores = np.random.default_rng(0).random((4, 5))
+    fits = pd.DataFrame(
+        {"source": "a", "family": "a", "bins": 2, "fold": fold, "algorithm": algorithm}
+        | dict.fromkeys(study.METRICS, score)
+        for (fold, algorithm), score in np.ndenumerate(scores)
+    )
+    even, odd = scores[0] + scores[2], scores[1] + scores[3]
+    expected = [
+        np.mean([kendalltau(*pair).statistic for pair in combinations(scores, 2)]),
+        kendalltau(even, odd).statistic,
+        even.argmax() == odd.argmax(),
+    ]
+    np.testing.assert_allclose(compute_stability(fits).to_numpy(float), [expected] * 4, atol=1e-12)
 
 
 def test_a_changed_file_is_measured_again(ratings_directory):
@@ -115,6 +165,8 @@ def test_failed_fit_is_reported_and_scores_zero(ratings_directory, monkeypatch):
         (["--family", "shop"], "PATTERN=FAMILY"),
         (["--rating", "stars"], "stars"),
         (["--effort", "0"], "--effort"),
+        (["--tol", "-1"], "--tol"),
+        (["--max-sources", "1"], "--max-sources"),
         (["--bins", "0"], "--bins"),
         (["--algorithms", "cpd"], "two algorithms"),
     ],
