@@ -72,9 +72,9 @@ def redact_url(url: PathOrUrl) -> str:
 
 def redact_text(text: str, *urls: PathOrUrl) -> str:
     """Return `text` without the credentials of any URL in it, and without those of `urls`."""
-    secrets = set()
-    for url in map(os.fspath, urls):
-        for link in CHAIN_SEPARATOR.split(url):
+    secrets: set[str] = set()
+    for url in urls:
+        for link in CHAIN_SEPARATOR.split(os.fspath(url)):
             public_link, link_secrets = _split_secrets(link)
             text = text.replace(link, public_link)
             secrets.update(link_secrets, map(unquote, link_secrets))

@@ -88,7 +88,7 @@ os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL) if flushes[1:] else fl
 create_hoals(n_iter=12, checkpoint={str(tmp_path / "fit")!r}).fit(make_tensor())
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1]).returncode
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.glob(".fit.*.tmp"))) == 1
     model = create_hoals(n_iter=12, checkpoint=tmp_path / "fit")
     assert_resumes(model, make_tensor(), create_hoals(n_iter=12).fit(make_tensor()))
 
