@@ -1,54 +1,56 @@
-"""NDCG@10 on the last 10% of each real log by time, against the best of four simple baselines.
+"""Lists for the last 10% of each real log by time, against tuned peers.
 
-All items of the training period are ranked. The task "new" counts the items that are new to a known
-user, "repeats" counts all of a known user's items, and "unknown" has the users without training
-events. Each baseline gets the setting that is best on the test period itself. Ratings are read as
-implicit feedback. To tune anything, use ``--period validation``, which ends before the test period.
+All items of the training period are ranked. "new" counts the items that are new to a known user,
+and "repeats" all of the user's items. "buy_again" ranks only the user's own items. "session" asks
+for the next new item after one to five events of an anonymous session. "unknown" has the users
+without training events. The metric is the hit rate at 10 for "session", and otherwise NDCG@10. CPU
+seconds run from the table of events to the lists, and include a peer's tuning. To tune the product,
+use ``--logs tuning``.
 """
 
 import json
 import time
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
-import numpy as np
-import pandas as pd
-
 import daskhoals as dh
 from benchmarks.common import MarkdownTable, create_parser, describe_hardware
-from benchmarks.evaluation.next_period_baselines import BASELINES, TrainingPairs
-from daskhoals.kernels.top_k import find_top_k_in_scores
+from benchmarks.evaluation import peers, two_stage_ranker
+from benchmarks.evaluation.logs import HELD_OUT_LOGS, TUNING_LOGS, load_period, split_events
+from benchmarks.evaluation.tasks import (
+    MAX_USERS,
+    TASKS,
+    build_task,
+    build_tensor,
+    list_tasks,
+    score_estimator,
+    score_lists,
+)
 
-LOGS = {
-    "deskdrop": "shops",
-    "rees46_electronics": "shops",
-    "online_retail": "shops",
-    "movietweetings_100k": "timestamped",
-    "ml_latest_small": "timestamped",
-    "amazon_toys": "timestamped",
-    "amazon_grocery": "timestamped",
-    "amazon_digital_music": "timestamped",
-    "ciaodvd": "timestamped",
-    "twitter_lastfm": "timestamped",
-    "xmarket_ca": "timestamped",
-    "xmarket_uk": "timestamped",
-    "bitcoin_otc": "timestamped",
+# Each peer has a function from the training events and a task to lists, and the tasks it serves.
+PEERS = {
+    "LightGBM": (two_stage_ranker.fit_and_recommend, ("new", "repeats")),
+    "EASE": (peers.TimeWeightedEase.tune_and_recommend, ("new", "repeats")),
+    "TIFU-KNN": (peers.TifuKnn.tune_and_recommend, ("new", "repeats")),
+    "co-visitation": (peers.Covisitation.tune_and_recommend, ("session",)),
+    "counts": (peers.PurchaseCounts.tune_and_recommend, ("buy_again",)),
+    "popularity": (peers.RecentPopularity.tune_and_recommend, ("unknown",)),
 }
-LOGS_WITH_REPEATS = ("deskdrop", "rees46_electronics", "online_retail", "twitter_lastfm")
-TASKS = ("new", "repeats", "unknown")
-PERIODS = {"test": (0.9, 1), "validation": (0.81, 0.9)}  # Quantiles of the event times.
-MODELS = {
-    "HOALS": lambda exclude, budget: dh.HOALS(),
-    "HOALS-without-time": lambda exclude, budget: dh.HOALS(use_time=False),
-    "ItemKNN": lambda exclude, budget: dh.ItemKNN(),
-    "UserHistory": lambda exclude, budget: dh.UserHistory(),
-    "AutoRecommender": lambda exclude, budget: dh.AutoRecommender(exclude=exclude, **budget),
+ESTIMATORS = {
+    "HOALS": lambda task, budget: dh.HOALS(),
+    "HOALS-without-time": lambda task, budget: dh.HOALS(use_time=False),
+    "ItemKNN": lambda task, budget: dh.ItemKNN(),
+    "UserHistory": lambda task, budget: dh.UserHistory(),
+    "AutoRecommender": lambda task, budget: dh.AutoRecommender(
+        exclude=task.exclude, horizon="next" if task.name == "session" else "auto", **budget
+    ),
 }
-LIST_LENGTH = 10
-USERS_PER_CHUNK = 250
+LOG_GROUPS = {"held_out": HELD_OUT_LOGS, "tuning": TUNING_LOGS}
 
 
+<<<<<<< HEAD
 def load_period(directory, log, period):
     """Return the training events, and the later events on their items, with codes as IDs."""
     events = pd.read_parquet(next(directory.glob(f"*/{log}.parquet")))
@@ -65,122 +67,130 @@ def load_period(directory, log, period):
         for side in (train, later)
     )
     return train, later[later["item"] >= 0]
+=======
+def run_peer(name, train, task):
+    start = time.process_time()
+    lists = PEERS[name][0](train, task)
+    return {"cpu_seconds": time.process_time() - start} | score_lists(lists, task)
+>>>>>>> d76ba4c (Benchmark every list of a shop against tuned peers)
 
 
-def select_test_pairs(train, later, task, max_users):
-    """Return the relevant (user, item) pairs of a sample of the task's users."""
-    pairs = later[["user", "item"]].drop_duplicates()
-    pairs = pairs[pairs["user"].isin(train["user"]) != (task == "unknown")]
-    if task == "new":
-        pairs = pairs.merge(train[["user", "item"]].drop_duplicates(), how="left_anti")
-    users = np.random.default_rng(0).permutation(np.unique(pairs["user"]))[:max_users]
-    return pairs[pairs["user"].isin(users)]
+def run_estimator(estimator, train, task, fits):
+    """Score `estimator`. `fits` keeps the models of one log, so equal estimators share a fit."""
+    if (key := repr(estimator)) not in fits:
+        start = time.process_time()
+        fits[key] = estimator.fit(build_tensor(train)), time.process_time() - start
+    model, fit_seconds = fits[key]
+    start = time.process_time()
+    return score_estimator(model, task) | {"cpu_seconds": fit_seconds + time.process_time() - start}
 
 
-def compute_ndcg(lists, test_pairs):
-    return dh.evaluate(lists, test_pairs, LIST_LENGTH, "ndcg")["ndcg"]
+@cache
+def load_kernels():
+    """Run each task on a generated log, so that the timings omit most of the compilation."""
+    train, later = split_events(dh.shop_log(500, 200).compute())
+    model = dh.HOALS().fit(build_tensor(train))
+    for name in ("new", "repeats", "buy_again"):
+        score_estimator(model, build_task(name, train, later))
 
 
-def build_lists(compute_scores, users, seen):
-    """Return the top items of `users` as a table, without those in the matrix `seen`."""
-    top_items = []
-    for chunk in np.split(users, range(USERS_PER_CHUNK, len(users), USERS_PER_CHUNK)):
-        scores = compute_scores(chunk)
-        if seen is not None:
-            scores[seen[chunk].nonzero()] = -np.inf
-        top_items.append(find_top_k_in_scores(scores, LIST_LENGTH)[0].ravel())
-    ranks = np.tile(np.arange(LIST_LENGTH), len(users))
-    return pd.DataFrame(
-        {"user": users.repeat(LIST_LENGTH), "item": np.concatenate(top_items), "rank": ranks}
-    )
+def get_result(system, log, train, task, fits, args):
+    """Return the figures of `system`, or None if it is neither cached nor among those to run."""
 
+    def get_cache_path(name):
+        return args.cache / f"{log}-{args.period}-{args.users}" / f"{task.name}-{name}.json"
 
-def score_baselines(train, pairs_by_task):
-    """Return the best NDCG of each baseline, by task."""
-    pairs = TrainingPairs(train, (train["user"].max() + 1, train["item"].max() + 1))
-    results = {task: {} for task in pairs_by_task}
-    for name, iterate_scorers in BASELINES.items():
-        tasks = {"recent popularity": TASKS, "own items": ["repeats"]}.get(name, TASKS[:2])
-        for compute_scores in iterate_scorers(pairs):
-            for task in pairs_by_task.keys() & tasks:
-                users = pairs_by_task[task]["user"].unique()
-                lists = build_lists(compute_scores, users, pairs.seen if task == "new" else None)
-                ndcg = compute_ndcg(lists, pairs_by_task[task])
-                results[task][name] = max(ndcg, results[task].get(name, 0))
-    return results
-
-
-def get_baseline_scores(train, pairs_by_task, cache_path):
-    """Return the result of `score_baselines`, from the JSON file `cache_path` if it exists."""
-    if cache_path is not None and cache_path.exists():
-        return json.loads(cache_path.read_text())
-    results = score_baselines(train, pairs_by_task)
-    if cache_path is not None:
-        cache_path.parent.mkdir(parents=True, exist_ok=True)
-        cache_path.write_text(json.dumps(results))
-    return results
-
-
-def score_model(name, tensor, pairs_by_task, budget):
-    """Return the NDCG and the CPU seconds of the fit, by task. Equal estimators share a fit."""
-    fits, results = {}, {}
-    for task, test_pairs in pairs_by_task.items():
-        exclude = None if task == "repeats" else "all"
-        estimator = MODELS[name](exclude, budget)
-        if (key := repr(estimator)) not in fits:
-            start = time.process_time()
-            fits[key] = estimator.fit(tensor), time.process_time() - start
-        model, seconds = fits[key]
-        lists = model.recommend(test_pairs["user"].unique(), LIST_LENGTH, exclude=exclude)
-        results[task] = compute_ndcg(lists, test_pairs), seconds
-    return results
+    if system in ESTIMATORS:
+        load_kernels()
+        budget = {"time_budget": args.budget, "max_trials": args.trials}
+        budget = {name: value for name, value in budget.items() if value is not None}
+        result = run_estimator(ESTIMATORS[system](task, budget), train, task, fits)
+        cache_name = args.save_as
+    elif get_cache_path(system).exists():
+        return json.loads(get_cache_path(system).read_text())
+    elif system in PEERS and {system, "peers"} & set(args.systems):
+        result, cache_name = run_peer(system, train, task), system
+    else:
+        return None
+    if cache_name is not None:
+        get_cache_path(cache_name).parent.mkdir(parents=True, exist_ok=True)
+        get_cache_path(cache_name).write_text(json.dumps(result))
+    return result
 
 
 def report_logs(args):
-    budget = {"time_budget": args.budget, "max_trials": args.trials}
-    budget = {name: value for name, value in budget.items() if value is not None}
-    model_columns = [column for name in args.models for column in (name, "ratio", "CPU s")]
-    table = MarkdownTable("log", "task", "users", *BASELINES, *model_columns)
-    ratios = defaultdict(list)
-    for log in args.logs:
-        train, later = load_period(args.data, log, args.period)
-        tasks = [task for task in TASKS if task != "repeats" or log in LOGS_WITH_REPEATS]
-        pairs_by_task = {task: select_test_pairs(train, later, task, args.users) for task in tasks}
-        pairs_by_task = {task: pairs for task, pairs in pairs_by_task.items() if len(pairs)}
-        cache_path = args.cache and args.cache / f"{log}-{args.period}-{args.users}.json"
-        baselines = get_baseline_scores(train, pairs_by_task, cache_path)
-        pairs_by_task = {task: pairs for task, pairs in pairs_by_task.items() if task in args.tasks}
-        tensor = dh.from_dataframe(
-            train, context=train.columns.intersection(["action"]), time="time"
-        )
-        results = {name: score_model(name, tensor, pairs_by_task, budget) for name in args.models}
-        for task, pairs in pairs_by_task.items():
-            row = [baselines[task].get(name, "") for name in BASELINES]
-            for name in args.models:
-                ndcg, seconds = results[name][task]
-                ratios[name, task].append(ndcg / max(*baselines[task].values(), 1e-9))
-                row += [ndcg, ratios[name, task][-1], seconds]
-            table.add_row(log, task, pairs["user"].nunique(), *row)
+    systems = [name for name in args.systems if name not in (*PEERS, "peers")]
+    columns = [column for name in systems for column in (name, "ratio", "CPU s")]
+    table = MarkdownTable("log", "task", "users", "peers (CPU s)", *columns)
+    ratios, speedups = defaultdict(list), defaultdict(list)
+    for log in (log for name in args.logs for log in LOG_GROUPS.get(name, [name])):
+        (train, later), fits = load_period(args.data, log, args.period), {}
+        for task_name in (name for name in list_tasks(log) if name in args.tasks):
+            task = build_task(task_name, train, later, args.users)
+            if not len(task.users):
+                continue
+            metric = "hit_rate" if task_name == "session" else "ndcg"
+            task_peers = [name for name, (_, tasks) in PEERS.items() if task_name in tasks]
+            results = {
+                name: result
+                for name in task_peers + systems
+                if (result := get_result(name, log, train, task, fits, args))
+            }
+            peer_results = {name: results[name] for name in task_peers if name in results}
+            best_score = max((result[metric] for result in peer_results.values()), default=0)
+            row = []
+            for name in systems:
+                if name not in results:
+                    row += ["", "", ""]
+                    continue
+                score, seconds = results[name][metric], results[name]["cpu_seconds"]
+                if best_score:
+                    ratios[name, task_name].append(max(score / best_score, 1e-9))
+                if "LightGBM" in results:
+                    speedups[name, task_name].append(results["LightGBM"]["cpu_seconds"] / seconds)
+                row += [score, score / best_score if best_score else "", seconds]
+            peer_summary = ", ".join(
+                f"{name} {result[metric]:.3g} ({result['cpu_seconds']:.0f})"
+                for name, result in peer_results.items()
+            )
+            table.add_row(log, task_name, len(task.users), peer_summary, *row)
 
-    table = MarkdownTable("model", "task", "logs", "geometric mean of the ratios", "lowest ratio")
-    for (name, task), values in ratios.items():
-        table.add_row(name, task, len(values), geometric_mean(values), min(values))
+    table = MarkdownTable(
+        "system", "task", "logs", "geometric mean ratio", "lowest ratio", "CPU: LightGBM / system"
+    )
+    for key, values in ratios.items():
+        speedup = geometric_mean(speedups[key]) if speedups[key] else ""
+        table.add_row(*key, len(values), geometric_mean(values), min(values), speedup)
 
 
 if __name__ == "__main__":
     parser = create_parser(__doc__)
-    parser.add_argument("--logs", nargs="*", default=list(LOGS), choices=list(LOGS))
+    parser.add_argument(
+        "--logs",
+        nargs="+",
+        default=["held_out"],
+        choices=[*LOG_GROUPS, *HELD_OUT_LOGS, *TUNING_LOGS],
+    )
     parser.add_argument("--tasks", nargs="+", default=TASKS, choices=TASKS)
     parser.add_argument(
-        "--models", nargs="*", default=["HOALS", "AutoRecommender"], choices=list(MODELS)
+        "--systems",
+        nargs="+",
+        default=["peers", "HOALS"],
+        help=f"any of {[*ESTIMATORS, *PEERS]}, 'peers' for all peers, or a name of --save-as; "
+        "cached peers are always shown",
     )
-    parser.add_argument("--period", default="test", choices=list(PERIODS))
-    parser.add_argument("--users", type=int, default=3000, help="maximum test users of a task")
+    parser.add_argument("--period", default="test", choices=["test", "validation"])
+    parser.add_argument("--users", type=int, default=MAX_USERS, help="maximum users of a task")
     parser.add_argument("--budget", type=float, help="time_budget of AutoRecommender")
     parser.add_argument("--trials", type=int, help="max_trials of AutoRecommender")
-    parser.add_argument("--cache", type=Path, help="a directory that keeps the baselines' scores")
+    parser.add_argument(
+        "--cache", type=Path, default=Path(".tmp/next_period"), help="directory of peers' results"
+    )
+    parser.add_argument("--save-as", help="cache the results of the one estimator under this name")
     args = parser.parse_args()
     if args.data is None:
         parser.error("this benchmark needs --data")
-    print(describe_hardware("implicit"))
+    if args.save_as and len(ESTIMATORS.keys() & args.systems) != 1:
+        parser.error("--save-as needs exactly one estimator in --systems")
+    print(describe_hardware("implicit", "lightgbm"))
     report_logs(args)

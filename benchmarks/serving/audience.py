@@ -2,7 +2,7 @@
 
 import daskhoals as dh
 from benchmarks.common import MarkdownTable, create_parser
-from benchmarks.evaluation.next_period import load_period
+from benchmarks.evaluation.logs import load_period
 
 AUDIENCE_SIZES = {
     "online_retail": 100,
