@@ -35,6 +35,7 @@ LOGS_WITH_REPEATS = (
     "complete_journey",
     "twitter_lastfm",
 )
+PERIODS = ("test", "validation")
 TRAINING_FRACTION = 0.9
 
 

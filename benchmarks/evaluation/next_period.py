@@ -18,7 +18,13 @@ from statistics import geometric_mean
 import daskhoals as dh
 from benchmarks.common import MarkdownTable, create_parser, describe_hardware
 from benchmarks.evaluation import peers, two_stage_ranker
-from benchmarks.evaluation.logs import HELD_OUT_LOGS, TUNING_LOGS, load_period, split_events
+from benchmarks.evaluation.logs import (
+    HELD_OUT_LOGS,
+    PERIODS,
+    TUNING_LOGS,
+    load_period,
+    split_events,
+)
 from benchmarks.evaluation.tasks import (
     MAX_USERS,
     TASKS,
@@ -50,29 +56,10 @@ ESTIMATORS = {
 LOG_GROUPS = {"held_out": HELD_OUT_LOGS, "tuning": TUNING_LOGS}
 
 
-<<<<<<< HEAD
-def load_period(directory, log, period):
-    """Return the training events, and the later events on their items, with codes as IDs."""
-    events = pd.read_parquet(next(directory.glob(f"*/{log}.parquet")))
-    if log == "online_retail":
-        events = events[events["action"] == "buy"].drop(columns="action")
-    events = events.filter(["user", "item", "action", "time"])
-    start, end = events["time"].quantile(PERIODS[period], interpolation="higher")
-    train = events[events["time"] < start]
-    later = events[events["time"].between(start, end, "both" if period == "test" else "left")]
-    users = pd.Index(pd.concat([train["user"], later["user"]]).unique())
-    items = pd.Index(train["item"].unique()).sort_values()
-    train, later = (
-        side.assign(user=users.get_indexer(side["user"]), item=items.get_indexer(side["item"]))
-        for side in (train, later)
-    )
-    return train, later[later["item"] >= 0]
-=======
 def run_peer(name, train, task):
     start = time.process_time()
     lists = PEERS[name][0](train, task)
     return {"cpu_seconds": time.process_time() - start} | score_lists(lists, task)
->>>>>>> d76ba4c (Benchmark every list of a shop against tuned peers)
 
 
 def run_estimator(estimator, train, task, fits):
@@ -179,7 +166,7 @@ if __name__ == "__main__":
         help=f"any of {[*ESTIMATORS, *PEERS]}, 'peers' for all peers, or a name of --save-as; "
         "cached peers are always shown",
     )
-    parser.add_argument("--period", default="test", choices=["test", "validation"])
+    parser.add_argument("--period", default="test", choices=PERIODS)
     parser.add_argument("--users", type=int, default=MAX_USERS, help="maximum users of a task")
     parser.add_argument("--budget", type=float, help="time_budget of AutoRecommender")
     parser.add_argument("--trials", type=int, help="max_trials of AutoRecommender")

@@ -6,12 +6,8 @@ from scipy.sparse import csr_array
 
 import daskhoals as dh
 from benchmarks.common import MarkdownTable, create_parser
-<<<<<<< HEAD
-from benchmarks.evaluation.next_period import LIST_LENGTH, PERIODS, load_period
-=======
-from benchmarks.evaluation.logs import load_period
+from benchmarks.evaluation.logs import PERIODS, load_period
 from benchmarks.evaluation.tasks import LIST_LENGTH
->>>>>>> d76ba4c (Benchmark every list of a shop against tuned peers)
 
 BASKET_TASKS = [
     ("rees46_electronics", "buy"),
@@ -89,7 +85,6 @@ def report_related_items(directory, period):
             list_by_raw_counts(train_baskets["basket"], train_baskets["item"], items),
             model.related_items(items, LIST_LENGTH, action and {"action": action}),
         ]
-<<<<<<< HEAD
         scores = []
         for lists in candidates:
             lists = queries.merge(lists)[["basket", "related", "score"]]
@@ -100,19 +95,6 @@ def report_related_items(directory, period):
                 ["ndcg", "precision"],
             )
             scores.append(f"{result['ndcg']:.3f} ({LIST_LENGTH * result['precision']:.2f})")
-=======
-        scores = [
-            dh.evaluate(
-                queries.merge(lists)[["basket", "related", "score"]].set_axis(
-                    ["user", "item", "score"], axis=1
-                ),
-                rest.rename(columns={"basket": "user"}),
-                LIST_LENGTH,
-                "ndcg",
-            )["ndcg"]
-            for lists in candidates
-        ]
->>>>>>> d76ba4c (Benchmark every list of a shop against tuned peers)
         table.add_row(log, action or "all", len(queries), *scores)
 
 
