@@ -341,3 +341,32 @@ class Recommender(InferenceMixin, BaseEstimator):
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+    def summary(self) -> dict[str, Any]:
+        """Describe the fitted model, for monitoring.
+
+        Returns
+        -------
+        dict
+            ``latest_event_time`` (a UTC ``pandas.Timestamp``, or None without times),
+            ``user_count``, ``item_count`` and ``cell_count``.
+
+        Raises
+        ------
+        InputError
+            If the estimator is not fitted.
+
+        Examples
+        --------
+        >>> tensor = dh.from_dataframe(dh.shop_log(60, 30, 10).compute(), context="action")
+        >>> dh.MostPopular().fit(tensor).summary()["user_count"]
+        60
+        """
+        model = self._model
+        times = model.time_range
+        return {
+            "latest_event_time": pd.Timestamp(times[1], unit="s", tz="UTC") if times else None,
+            "user_count": model.n_users,
+            "item_count": model.n_items,
+            "cell_count": int(model.user_counts.sum()),
+        }
