@@ -21,6 +21,7 @@ from .estimators.most_popular import MostPopular as MostPopular
 from .estimators.slice_als import SliceALS as SliceALS
 from .estimators.slice_svd import SliceSVD as SliceSVD
 from .evaluation import compare as compare
+from .evaluation import compare_lists as compare_lists
 from .evaluation import cross_validate as cross_validate
 from .evaluation import evaluate as evaluate
 from .persistence.loading import load as load

@@ -1,9 +1,11 @@
 from .comparison import compare as compare
 from .comparison import cross_validate as cross_validate
 from .entry_point import evaluate as evaluate
+from .list_comparison import compare_lists as compare_lists
 from .metrics import LOWER_IS_BETTER as LOWER_IS_BETTER
 from .plots import plot_comparison as plot_comparison
 from .plots import plot_contexts as plot_contexts
 from .plots import plot_convergence as plot_convergence
+from .plots import plot_exposure as plot_exposure
 from .plots import plot_task_graph as plot_task_graph
 from .result import Evaluation as Evaluation

@@ -1,12 +1,13 @@
 """Cross-validation of one estimator, and comparison of several on the same splits."""
 
 import logging
+import reprlib
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from sklearn.base import clone
@@ -18,9 +19,11 @@ from daskhoals.errors import InputError
 from daskhoals.estimators.base import Recommender
 from daskhoals.estimators.most_popular import MostPopular
 from daskhoals.evaluation.baselines import select_baselines
-from daskhoals.evaluation.entry_point import EmptyTestSetError, evaluate
-from daskhoals.evaluation.metrics import ERROR_METRICS, parse_metrics
+from daskhoals.evaluation.entry_point import EmptyTestSetError, apply_task_defaults, evaluate
+from daskhoals.evaluation.metrics import ERROR_METRICS, TOP_N_METRICS, parse_metrics
 from daskhoals.evaluation.result import Evaluation, check_confidence, pool_folds
+from daskhoals.serving.inputs import is_table
+from daskhoals.serving.type_aliases import Table
 from daskhoals.validation import check_integer
 
 logger = logging.getLogger(__name__)
@@ -29,6 +32,15 @@ logger = logging.getLogger(__name__)
 OPTION_CHECK_USER_COUNT = 5
 
 type SplitData = Tensor | Split | Iterable[Split]
+type System = Recommender | Callable[[Tensor], Table]
+
+
+class Period(NamedTuple):
+    """The results of all systems on one split, by name."""
+
+    label: int | pd.Timestamp
+    results: dict[str, Evaluation]
+    fit_seconds: dict[str, float]
 
 
 def cross_validate(
@@ -67,25 +79,29 @@ def cross_validate(
     >>> list(result), len(result.folds)
     (['ndcg'], 2)
     """
-    return _cross_validate_all({"": estimator}, _iterate_splits(data, cv, options), options)[""]
+    systems = {"": _check_system(estimator)}
+    return _pool_periods(_evaluate_splits(systems, _iterate_splits(data, cv, options), options), "")
 
 
 def compare(
-    estimators: Mapping[str, Recommender] | Iterable[Recommender],
+    estimators: Mapping[str, System] | Iterable[System],
     data: SplitData,
     cv: int = 5,
     *,
     baselines: str | Iterable[str] | None = "auto",
     relative_to: str | None = None,
     confidence: float = 0.95,
+    by_period: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
     """Cross-validate several estimators and the simple baselines on the same splits.
 
     Parameters
     ----------
-    estimators : mapping of str to Recommender, or iterable of Recommender
-        The estimators, named by their keys or by their ``repr``.
+    estimators : mapping by name, or iterable, of Recommender or callable
+        The estimators, named by their keys or by their ``repr``. A callable stands for another
+        system: it receives each training ``Tensor``, and returns a table of lists as
+        :func:`~daskhoals.evaluate` takes it.
     data : Tensor, tuple of Tensor, or iterable of tuples
         A tensor to divide into `cv` folds, a ``(train, test)`` pair, or several such pairs. A
         tensor with times is divided by :func:`~daskhoals.data.time_folds`, and any other by
@@ -104,8 +120,12 @@ def compare(
         intervals are paired by user.
     confidence : float, default 0.95
         The confidence level of the intervals.
+    by_period : bool, default False
+        Whether to report each split separately. The index then has the second level ``period``:
+        the UTC time of the first test event, or the split's number if it is not a split by time.
     **options
         Keyword arguments of :func:`~daskhoals.evaluate`. Its `seed` also determines random folds.
+        The `target` and `exclude` of an ``AutoRecommender`` are the defaults of every row.
 
     Returns
     -------
@@ -127,9 +147,11 @@ def compare(
     >>> table.columns.tolist()
     ['ndcg', 'ndcg_low', 'ndcg_high', 'fit_seconds']
     """
-    estimators_by_name = _name_estimators(estimators)
+    estimators_by_name = _name_systems(estimators)
     splits = _iterate_splits(data, cv, options)
     train, test = next(splits)
+    if options.get("metrics") is None and any(map(callable, estimators_by_name.values())):
+        options["metrics"] = TOP_N_METRICS  # Lists have no rating error.
     protocol = options.get("protocol", "catalogue")
     metrics = parse_metrics(options.get("metrics"), options.get("k", 10), test.implicit, protocol)
     ranks_catalog = protocol != "paper" and all(m.kind not in ERROR_METRICS for m in metrics)
@@ -138,34 +160,70 @@ def compare(
         raise InputError(f"relative_to is {relative_to!r}. Pass one of {list(estimators_by_name)}.")
     check_confidence(confidence)
 
-    results = _cross_validate_all(estimators_by_name, chain([(train, test)], splits), options)
-    reference = None if relative_to is None else results[relative_to]
+    options = _share_task_defaults(estimators_by_name.values(), options)
+    periods = _evaluate_splits(estimators_by_name, chain([(train, test)], splits), options)
+    groups = [[period] for period in periods] if by_period else [periods]
     rows = {}
-    for name, result in results.items():
-        assert result.folds is not None
-        intervals = result.intervals(confidence, reference).stack()
-        rows[name] = {
-            metric if column == "value" else f"{metric}_{column}": value
-            for (metric, column), value in intervals.items()
-            if column == "value" or not metric.startswith("coverage")
-        } | {"fit_seconds": result.folds["fit_seconds"].mean()}
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("estimator")
+    for group in groups:
+        results = {name: _pool_periods(group, name) for name in estimators_by_name}
+        reference = None if relative_to is None else results[relative_to]
+        for name, result in results.items():
+            key = (name, group[0].label) if by_period else name
+            rows[key] = _build_row(result, confidence, reference)
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    return table.rename_axis(["estimator", "period"] if by_period else "estimator")
 
 
-def _name_estimators(
-    estimators: Mapping[str, Recommender] | Iterable[Recommender],
-) -> dict[str, Recommender]:
-    """Return `estimators` by name. The default name is the ``repr``, numbered if it repeats."""
-    if isinstance(estimators, Mapping):
-        return dict(estimators)
-    estimators_by_name, name_counts = {}, Counter[str]()
-    for estimator in as_list(estimators):
-        name = " ".join(repr(estimator).split())
+def _build_row(
+    result: Evaluation, confidence: float, reference: Evaluation | None
+) -> dict[str, float]:
+    assert result.folds is not None
+    return {
+        metric if column == "value" else f"{metric}_{column}": value
+        for (metric, column), value in result.intervals(confidence, reference).stack().items()
+        if column == "value" or not metric.startswith("coverage")
+    } | {"fit_seconds": result.folds["fit_seconds"].mean()}
+
+
+def _name_systems(systems: Mapping[str, System] | Iterable[System]) -> dict[str, System]:
+    """Return `systems` by name. The default name is the ``repr``, numbered if it repeats."""
+    if isinstance(systems, Mapping):
+        return {name: _check_system(system) for name, system in systems.items()}
+    systems_by_name, name_counts = {}, Counter[str]()
+    for system in map(_check_system, [systems] if is_table(systems) else as_list(systems)):
+        name = getattr(system, "__name__", None) or " ".join(repr(system).split())
         name_counts[name] += 1
-        estimators_by_name[name if name_counts[name] == 1 else f"{name} #{name_counts[name]}"] = (
-            estimator
+        systems_by_name[name if name_counts[name] == 1 else f"{name} #{name_counts[name]}"] = system
+    return systems_by_name
+
+
+def _check_system(system: Any) -> System:
+    if is_table(system):
+        raise InputError(
+            f"A {type(system).__name__} of lists cannot be refitted on each split. Pass a function "
+            "that computes the lists from a training Tensor, or use dh.evaluate(lists, test)."
         )
-    return estimators_by_name
+    if not isinstance(system, Recommender) and (isinstance(system, type) or not callable(system)):
+        raise InputError(
+            f"{reprlib.repr(system)} is not an estimator. Pass one such as dh.HOALS(), or a "
+            "function from a training Tensor to a table of lists."
+        )
+    return system
+
+
+def _share_task_defaults(systems: Iterable[System], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply the ``target`` and ``exclude`` of the estimators to every row of a comparison."""
+    requested = options.get("context"), options.get("exclude", "auto")
+    tasks = [system.get_params(deep=False) for system in systems if isinstance(system, Recommender)]
+    resolved = [apply_task_defaults(task, *requested) for task in tasks if "target" in task]
+    if not resolved:
+        return dict(options)
+    if any(pair != resolved[0] for pair in resolved):
+        raise InputError(
+            f"The estimators have different values of (target, exclude): {resolved}. Pass "
+            "context= and exclude=, so that all rows measure the same task."
+        )
+    return {**options, "context": resolved[0][0], "exclude": resolved[0][1]}
 
 
 def _make_splits(data: SplitData, cv: int, options: Mapping[str, Any]) -> Iterable[Any]:
@@ -201,24 +259,35 @@ def _is_split(data: object) -> bool:
     return isinstance(data, tuple | list) and [type(side) for side in data] == [Tensor, Tensor]
 
 
-def _cross_validate_all(
-    estimators: Mapping[str, Recommender], splits: Iterable[Split], options: Mapping[str, Any]
-) -> dict[str, Evaluation]:
-    """Fit and evaluate all `estimators` in a single pass over the splits."""
-    for estimator in estimators.values():
-        if not isinstance(estimator, Recommender):
-            raise InputError(f"{estimator!r} is not an estimator. Pass one such as dh.HOALS().")
-    folds: dict[str, list[Evaluation]] = {name: [] for name in estimators}
-    fit_seconds: dict[str, list[float]] = {name: [] for name in estimators}
+def _evaluate_splits(
+    systems: Mapping[str, System], splits: Iterable[Split], options: Mapping[str, Any]
+) -> list[Period]:
+    """Fit and evaluate all `systems` in a single pass over the splits."""
+    periods: list[Period] = []
     for train, test in splits:
-        if not any(folds.values()):
+        if not periods:
             _check_options(train, test, options)
-        for name, estimator in estimators.items():
-            start = time.perf_counter()
-            model = clone(estimator).fit(train)
-            fit_seconds[name].append(time.perf_counter() - start)
-            folds[name].append(evaluate(model, test, **options))
-    return {name: pool_folds(folds[name], fit_seconds[name]) for name in estimators}
+        label, past, future = len(periods), train.time_range, test.time_range
+        if past and future and past[1] <= future[0]:
+            label = pd.Timestamp(future[0], unit="s", tz="UTC")
+        periods.append(period := Period(label, {}, {}))
+        for name, system in systems.items():
+            start, is_estimator = time.perf_counter(), isinstance(system, Recommender)
+            output = clone(system).fit(train) if isinstance(system, Recommender) else system(train)
+            period.fit_seconds[name] = time.perf_counter() - start
+            if not is_estimator and not is_table(output):
+                raise InputError(
+                    f"The function {name!r} returned a {type(output).__name__}. Return a DataFrame "
+                    "with the user and item columns, and a column 'rank' or 'score'."
+                )
+            list_options = {} if is_estimator else {"train": train}
+            period.results[name] = evaluate(output, test, **options, **list_options)
+    return periods
+
+
+def _pool_periods(periods: list[Period], name: str) -> Evaluation:
+    results = [period.results[name] for period in periods]
+    return pool_folds(results, [period.fit_seconds[name] for period in periods])
 
 
 def _check_options(train: Tensor, test: Tensor, options: Mapping[str, Any]) -> None:

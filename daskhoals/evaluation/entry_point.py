@@ -1,7 +1,8 @@
 """The ``evaluate`` function, which measures a model or its lists on held-out events."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -48,7 +49,7 @@ def evaluate(
     metrics: str | Sequence[str] | None = None,
     *,
     context: ContextSpec = None,
-    exclude: ExcludeSpec = "context",
+    exclude: ExcludeSpec = "auto",
     banned: Tensor | pd.DataFrame | Ids | None = None,
     items: Ids | Table | None = None,
     threshold: float | None = None,
@@ -88,11 +89,12 @@ def evaluate(
     context : mapping, optional
         Levels by context mode, as in ``recommend``. Each user then gets one list, which is
         evaluated on the test cells in those levels. By default, each user gets a list in every
-        context in which the user has test cells.
-    exclude : str, mapping or None, default "context"
-        The seen items to exclude from the lists, as in ``recommend``. Test cells removed by
-        `exclude`, `banned`, `items` or `where` are not misses; ``counts["excluded_rows"]`` counts
-        them.
+        context in which the user has test cells. The `target` of an ``AutoRecommender`` supplies
+        the omitted modes, unless `context` is ``{}``.
+    exclude : str, mapping or None, default "auto"
+        The seen items to exclude from the lists, as in ``recommend``. ``"auto"`` is the `exclude`
+        of an ``AutoRecommender``, and otherwise ``"context"``. Test cells removed by `exclude`,
+        `banned`, `items` or `where` are not misses; ``counts["excluded_rows"]`` counts them.
     banned : array-like, DataFrame or Tensor, optional
         Item IDs, or (user, item) pairs, that must not be recommended.
     items : array-like or DataFrame, optional
@@ -149,6 +151,8 @@ def evaluate(
     >>> list(dh.evaluate(model, test, k=[5, 10], metrics="ndcg"))
     ['ndcg@5', 'ndcg@10']
     """
+    task = vars(model).get("_task", {}) if isinstance(model, Recommender) else {}
+    context, exclude = apply_task_defaults(task, context, exclude)
     rules = EvaluationRules(
         exclude,
         banned,
@@ -231,6 +235,21 @@ def evaluate(
         accumulator.add_scores(ranking_metrics, scores)
     by_context = context is None or protocol == "paper" or not ranking_metrics
     return accumulator.build_result(coverage, counts | {"excluded_rows": n_excluded}, by_context)
+
+
+def apply_task_defaults(
+    task: Mapping[str, Any], context: ContextSpec, exclude: ExcludeSpec
+) -> tuple[ContextSpec, ExcludeSpec]:
+    """Complete `context` and `exclude` from the ``target`` and ``exclude`` in `task`."""
+    target = task.get("target")
+    if isinstance(target, Mapping) and target:
+        if context is None:
+            context = target
+        elif isinstance(context, Mapping) and context:
+            context = {**target, **context}
+    if isinstance(exclude, str) and exclude == "auto":
+        exclude = task.get("exclude", "context")
+    return context, exclude
 
 
 def _check_arguments(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 
 from daskhoals.data import Tensor, Vocabulary, from_dataframe
 from daskhoals.data.reindexing import read_with_schema
@@ -74,12 +75,14 @@ def read_lists(
     """Validate a table of recommendations, and encode the rows that match `context`."""
     test, (user, item) = test_set.test, model.dims[:2]
     frame = as_frame(model, table, "The table of recommendations", [user, item])
+    check_scalar_ids(frame, [user, item])
     item_indices, item_ids = pd.factorize(frame[item])
+    order, is_rank = _read_order(model, frame)
     entries = pd.DataFrame(
         {
             "user": Vocabulary(test.labels[user]).get_codes(frame[user]),
             "item": item_indices,
-            "order": _read_order(model, frame),
+            "order": order,
         }
     )
     if not (entries["user"] >= 0).any():
@@ -87,6 +90,13 @@ def read_lists(
             f"The recommendations have no user of the test set. Their IDs look like "
             f"{frame[user][:1].tolist()}, and those of the test set like "
             f"{test.labels[user][:1].tolist()}. Use the same type and format on both sides."
+        )
+    vocabularies = model.item_ids, Vocabulary(test.labels[item])
+    if all((vocabulary.get_codes(item_ids) < 0).all() for vocabulary in vocabularies):
+        raise InputError(
+            f"The recommendations have no item of the training or test events. Their IDs look "
+            f"like {frame[item][:1].tolist()}, and those of the test set like "
+            f"{test.labels[item][:1].tolist()}. Pass one row per item, with IDs of the same format."
         )
     is_requested, context_axes = item_indices >= 0, []
     for axis, mode in enumerate(test.schema.context):
@@ -97,11 +107,40 @@ def read_lists(
                 context_axes.append(axis)
             elif mode in context:
                 is_requested &= np.isin(levels, test.combinations[test_set.context_mask, axis])
-    return ExternalLists(entries[is_requested], pd.Index(item_ids), context_axes)
+    entries = entries[is_requested]
+    _check_single_run(entries, ["user", *context_axes], is_rank, frame[user])
+    return ExternalLists(entries, pd.Index(item_ids), context_axes)
 
 
-def _read_order(model: FittedModel, frame: pd.DataFrame) -> np.ndarray:
-    """Return the ranks of `frame`, or else its negated scores."""
+def check_scalar_ids(frame: pd.DataFrame, columns: Sequence[str]) -> None:
+    """Raise `InputError` if one of the `columns` of a table of lists holds collections."""
+    for name in columns:
+        column = frame[name]
+        is_nested_type = column.dtype == object or isinstance(column.dtype, pd.ArrowDtype)
+        if is_nested_type and (value := next(filter(is_list_like, column), None)) is not None:
+            raise InputError(
+                f"The column {name!r} of the recommendations contains {str(value)[:100]}. Pass one "
+                "row per item, as DataFrame.explode returns, with a column 'rank' or 'score'."
+            )
+
+
+def _check_single_run(
+    entries: pd.DataFrame, list_columns: list[str | int], is_rank: bool, user_ids: pd.Series
+) -> None:
+    """Raise `InputError` if a list has two items at one rank, or two scores for one item."""
+    entries = entries[(entries[list_columns] >= 0).all(axis=1)].drop_duplicates()
+    is_repeated = entries.duplicated([*list_columns, "order" if is_rank else "item"])
+    if is_repeated.any():
+        raise InputError(
+            f"The list of user {user_ids.iloc[[is_repeated.idxmax()]].tolist()[0]!r} has two "
+            f"{'items at one rank' if is_rank else 'scores for one item'}, so the table mixes "
+            "several runs or contexts. Select the rows of one. To tie items, give them the same "
+            "'score' and omit 'rank'."
+        )
+
+
+def _read_order(model: FittedModel, frame: pd.DataFrame) -> tuple[np.ndarray, bool]:
+    """Return the ranks of `frame` and True, or else its negated scores and False."""
     columns = frame.columns.tolist()
     for name, sign in ("rank", 1), ("score", -1):
         if has_column(columns, name := model.schema.unused_name(name)):
@@ -112,7 +151,7 @@ def _read_order(model: FittedModel, frame: pd.DataFrame) -> np.ndarray:
                     f"The column {name!r} of the recommendations contains "
                     f"{column[is_invalid].tolist()[0]!r}. Pass a number in every row."
                 )
-            return sign * numbers
+            return sign * numbers, sign > 0
     raise InputError(
         f"The recommendations have no column 'rank' or 'score'; their columns are "
         f"{str(columns)[:500]}. Add the one that orders each list."

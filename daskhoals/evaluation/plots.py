@@ -10,7 +10,10 @@ import pandas as pd
 
 from daskhoals.errors import InputError
 from daskhoals.estimators.base import Recommender
+from daskhoals.evaluation.list_comparison import read_list_columns
 from daskhoals.evaluation.metrics import LOWER_IS_BETTER
+from daskhoals.evaluation.result import get_level_sort_keys
+from daskhoals.serving.type_aliases import Table
 from daskhoals.validation import check_choice
 
 if TYPE_CHECKING:
@@ -76,6 +79,8 @@ def plot_comparison(
 ) -> "Axes":
     """Plot one metric of a comparison with its confidence intervals, best estimator on top.
 
+    The table of ``compare(..., by_period=True)`` is drawn as one line per estimator.
+
     Parameters
     ----------
     table : pandas.DataFrame
@@ -111,15 +116,76 @@ def plot_comparison(
         "metric", metric, [column for column in table if not column.endswith(("_low", "_high"))]
     )
     lower_is_better = metric in LOWER_IS_BETTER | {"fit_seconds"}
+    label = f"{metric} ({'lower' if lower_is_better else 'higher'} is better)"
+    if "period" in table.index.names:
+        return _plot_periods(table, metric, label, ax or _create_axes(7, 3.5))
     table = table.sort_values(metric, ascending=not lower_is_better)
     values = table[metric]
     error_bars = [(table.get(f"{metric}_{end}", values) - values).abs() for end in ("low", "high")]
     ax = ax or _create_axes(6, 1 + 0.4 * len(table))
     ax.errorbar(values, range(len(table)), xerr=error_bars, fmt="o", capsize=3)
     ax.set_yticks(range(len(table)), _escape_labels(table.index))
-    ax.set(xlabel=f"{metric} ({'lower' if lower_is_better else 'higher'} is better)")
+    ax.set(xlabel=label)
     ax.set_ylim(-0.5, len(table) - 0.5)
     ax.grid(axis="x", alpha=0.3)
+    return ax
+
+
+def _plot_periods(table: pd.DataFrame, metric: str, label: str, ax: "Axes") -> "Axes":
+    names, lines = table.index.unique("estimator"), []
+    for name in names:
+        rows = table.xs(name, level="estimator")
+        lines += ax.plot(rows.index, rows[metric], marker=".")
+        bounds = [rows.get(f"{metric}_{end}", rows[metric]) for end in ("low", "high")]
+        ax.fill_between(rows.index, *bounds, color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+    ax.set(xlabel="period", ylabel=label)
+    ax.tick_params(axis="x", labelrotation=30)
+    ax.legend(lines, _escape_labels(names), frameon=False)
+    return ax
+
+
+def plot_exposure(
+    lists: Table | Mapping[str, Table], item: str = "item", ax: "Axes | None" = None
+) -> "Axes":
+    """Plot the share of all list entries that the most listed items receive.
+
+    Parameters
+    ----------
+    lists : DataFrame or mapping of str to DataFrame
+        One table of recommendations, or several by name.
+    item : str, default "item"
+        The name of the item column.
+    ax : matplotlib.axes.Axes, optional
+        The axes to draw on. Defaults to the axes of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+        The axes that contain the plot.
+
+    Raises
+    ------
+    InputError
+        If a table is empty or lacks the column `item`.
+    ImportError
+        If Matplotlib is not installed.
+
+    Examples
+    --------
+    >>> tensor = dh.from_dataframe(dh.shop_log(60, 30, 10), context="action", time="time")
+    >>> lists = dh.MostPopular().fit(tensor).recommend(range(60), n=3)
+    >>> dh.evaluation.plot_exposure(lists).get_ylabel()
+    'share of list entries'
+    """
+    tables = lists if isinstance(lists, Mapping) else {"lists": lists}
+    items = [read_list_columns(table, name, [item])[item] for name, table in tables.items()]
+    ax = ax or _create_axes(6, 3.5)
+    lines = []
+    for column in items:
+        shares = column.astype(object).value_counts(normalize=True).cumsum()
+        lines += ax.plot(np.arange(len(shares)) + 1, shares.to_numpy())
+    ax.set(xlabel="most listed items", xscale="log", ylabel="share of list entries", ylim=(0, 1.02))
+    ax.legend(lines, _escape_labels(tables), frameon=False)
     return ax
 
 
@@ -160,6 +226,8 @@ def plot_contexts(model: Recommender, mode: str | None = None, ax: "Axes | None"
     mode = mode or modes[0]
     check_choice("mode", mode, modes)
     factor, levels = factors[mode].to_numpy(), factors[mode][mode].to_numpy()
+    order = get_level_sort_keys(pd.Index(levels)).argsort()
+    factor, levels = factor[order], levels[order]
     ax = ax or _create_axes(6, 1.5 + 0.25 * min(len(levels), MAX_TICK_LABELS))
     limit = np.abs(factor).max()
     image = ax.imshow(factor, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from daskhoals.data.timestamps import CALENDAR
 from daskhoals.errors import InputError
 from daskhoals.evaluation.metrics import Metric
+from daskhoals.serving.filters import factorize_ids
 from daskhoals.validation import check_positive
 
 
@@ -75,14 +77,16 @@ class Evaluation(Mapping[str, float]):
         """A DataFrame with a row per evaluated user and a column per metric except coverage."""
         return self._build_frame(self._user_sums, self._users)
 
-    def by(self, *modes: str) -> pd.DataFrame:
-        """Compute the metrics for each level of the given context modes, or by cold user.
+    def by(self, *modes: str | pd.Series) -> pd.DataFrame:
+        """Compute the metrics for each level of the given context modes, or by user segment.
 
         Parameters
         ----------
-        *modes : str
+        *modes : str or pandas.Series
             The context modes to group by. Defaults to all of them. ``"cold"`` separates the users
-            without training data (True) from the known users (False).
+            without training data (True) from the known users (False). Alternatively, pass
+            Series of segments that are indexed by user ID. The users that a Series lacks form the
+            segment NaN.
 
         Returns
         -------
@@ -93,7 +97,8 @@ class Evaluation(Mapping[str, float]):
         ------
         InputError
             If a mode is not a context mode of the test set, or the lists were evaluated with
-            ``context=``.
+            ``context=``. Also if a Series repeats a user, has no evaluated user, or is combined
+            with a mode.
 
         Examples
         --------
@@ -105,6 +110,11 @@ class Evaluation(Mapping[str, float]):
         >>> result.by("cold").index.name
         'cold'
         """
+        if any(not isinstance(mode, str) for mode in modes):
+            segments = [self._align_segments(mode) for mode in modes]
+            groups = segments[0].groupby(segments, dropna=False)
+            sums = sum_by_group(groups.ngroup().to_numpy(), self._user_sums, groups.ngroups)
+            return self._build_frame(sums, groups.size().index)
         available_modes, selected_modes = list(self._contexts.columns), list(modes) or self._modes
         if not selected_modes or not set(modes) <= set(available_modes):
             raise InputError(
@@ -113,7 +123,27 @@ class Evaluation(Mapping[str, float]):
             )
         groups = self._contexts.groupby(selected_modes)
         sums = sum_by_group(groups.ngroup().to_numpy(), self._context_sums, groups.ngroups)
-        return self._build_frame(sums, groups.size().index).dropna(how="all")
+        frame = self._build_frame(sums, groups.size().index).dropna(how="all")
+        return frame.sort_index(key=get_level_sort_keys)
+
+    def _align_segments(self, segments: object) -> pd.Series:
+        """Return the segment of each evaluated user, with a default index."""
+        if not isinstance(segments, pd.Series):
+            raise InputError(
+                f"by takes either names of context modes or Series that are indexed by user ID, "
+                f"but one argument is a {type(segments).__name__}."
+            )
+        vocabulary, user_codes = factorize_ids(self._users.to_series(), legacy=False)
+        codes = vocabulary.get_codes(segments.index)
+        aligned = segments.set_axis(codes)[codes >= 0]
+        if aligned.empty or aligned.index.has_duplicates:
+            raise InputError(
+                f"The index of the segments, which starts with {segments.index[:3].tolist()}, must "
+                f"have IDs of evaluated users, such as {self._users[:3].tolist()}, and each only "
+                "once. Use set_index with the user column."
+            )
+        name = "segment" if segments.name is None else segments.name
+        return aligned.reindex(user_codes).reset_index(drop=True).rename(name)
 
     def intervals(
         self, confidence: float = 0.95, relative_to: Evaluation | None = None
@@ -203,6 +233,14 @@ class Evaluation(Mapping[str, float]):
     def _repr_html_(self) -> str:
         frame = self.intervals().to_html(float_format="{:.4f}".format)
         return f"{frame}<p>95% intervals. {self._format_counts()}</p>"
+
+
+def get_level_sort_keys(levels: pd.Index) -> pd.Index:
+    """Return the calendar positions of `levels` such as weekdays, or else `levels` themselves."""
+    for mode in CALENDAR.values():
+        if set(levels) <= set(mode.levels):
+            return pd.Index(pd.Index(mode.levels).get_indexer(levels))
+    return levels
 
 
 def check_confidence(confidence: float) -> None:

@@ -78,11 +78,8 @@ def is_table(value: object) -> TypeIs[Table]:
     return hasattr(value, "columns")
 
 
-def as_frame(model: FittedModel, table: Any, name: str, required: Iterable[str]) -> pd.DataFrame:
-    """Convert `table` to pandas, and match its columns to the model's as the readers do.
-
-    Raise ``InputError``, naming the parameter `name`, if a column in `required` is missing.
-    """
+def convert_to_pandas(table: Any, name: str) -> pd.DataFrame:
+    """Convert the table in the parameter `name` to pandas."""
     if not isinstance(table, pd.DataFrame):
         if hasattr(table, "compute"):
             table = table.compute()
@@ -90,6 +87,15 @@ def as_frame(model: FittedModel, table: Any, name: str, required: Iterable[str])
             table = table.to_pandas(integer_object_nulls=True)
     if not isinstance(table, pd.DataFrame):
         raise InputError(f"{name} takes a DataFrame, not a {type(table).__name__}.")
+    return table
+
+
+def as_frame(model: FittedModel, table: Any, name: str, required: Iterable[str]) -> pd.DataFrame:
+    """Convert `table` to pandas, and match its columns to the model's as the readers do.
+
+    Raise ``InputError``, naming the parameter `name`, if a column in `required` is missing.
+    """
+    table = convert_to_pandas(table, name)
     table_columns = table.columns.tolist()
     for column in required:
         if not has_column(table_columns, column):
