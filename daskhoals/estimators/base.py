@@ -370,3 +370,37 @@ class Recommender(InferenceMixin, BaseEstimator):
             "item_count": model.n_items,
             "cell_count": int(model.user_counts.sum()),
         }
+
+    def get_features(self) -> dict[str, Any]:
+        """Return the model's current attributes, including those from `update`, for a refit.
+
+        Returns
+        -------
+        dict
+            The arguments of ``Tensor.with_features``. ``items`` and ``users`` are Arrow tables with
+            an ID column, or None.
+
+        Raises
+        ------
+        InputError
+            If the estimator is not fitted.
+
+        Examples
+        --------
+        >>> tensor = dh.from_dataframe(dh.shop_log(60, 30, 10).compute(), context="action")
+        >>> model = dh.MostPopular().fit(tensor.with_features(items=dh.shop_catalog(30)))
+        >>> tensor.with_features(**model.get_features()).shape
+        (60, 30, 3)
+        """
+        model = self._model
+        sides = [(model.user_features, model.user_ids), (model.item_features, model.item_ids)]
+        arguments: dict[str, Any] = {"users": None, "items": None, "text": [], "tags": {}}
+        for name, mode, (features, ids) in zip(("users", "items"), model.dims, sides):
+            if features and features.table.num_columns:
+                table = features.table.add_column(0, mode, [ids.labels.to_numpy()])
+                arguments[name] = table.filter(features.has_row)
+                arguments["text"] += features.text
+                for column in features.table.column_names:
+                    if separator := features.get_attribute(column).separator:
+                        arguments["tags"][column] = separator
+        return arguments

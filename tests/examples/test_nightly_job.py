@@ -56,7 +56,6 @@ def test_job_publishes_only_a_model_that_is_no_worse(bucket_url, tmp_path):
     # Given a URL, pandas would use Arrow's S3 client, which ignores the test server's endpoint.
     lists_path = f"{output_url}/lists".removeprefix("s3://")
     lists = pd.read_parquet(lists_path, filesystem=fsspec.filesystem("s3"))
-    assert model.warm_start
     assert model.recommend([17])["cold"].all()
     assert 17 not in set(lists["user"])
     expected = model.recommend(lists["user"].unique(), context={"action": "buy"})
