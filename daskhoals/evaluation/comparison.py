@@ -280,7 +280,7 @@ def _evaluate_splits(
                     f"The function {name!r} returned a {type(output).__name__}. Return a DataFrame "
                     "with the user and item columns, and a column 'rank' or 'score'."
                 )
-            list_options = {} if is_estimator else {"train": train}
+            list_options: dict[str, Any] = {} if is_estimator else {"train": train}
             period.results[name] = evaluate(output, test, **options, **list_options)
     return periods
 
