@@ -18,7 +18,7 @@ RECENT_EVENT_SHARE = 0.02
 
 def select_baselines(
     names: str | Iterable[str] | None,
-    estimators: Mapping[str, Recommender],
+    estimators: Mapping[str, object],
     train: Tensor,
     ranks_catalog: bool,
 ) -> dict[str, Recommender]:
