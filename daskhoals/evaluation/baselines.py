@@ -38,7 +38,7 @@ def select_baselines(
     return {name: create_baseline(name, train) for name in selected if name not in estimators}
 
 
-def _get_baseline_name(estimator: Recommender) -> str | None:
+def _get_baseline_name(estimator: object) -> str | None:
     match estimator:
         case MostPopular():
             return "popularity" if estimator.half_life is None else "recent popularity"
