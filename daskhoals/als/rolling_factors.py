@@ -5,14 +5,13 @@ import math
 import numpy as np
 
 from daskhoals.als import matrix
-from daskhoals.als.kernels.fold_in import FoldInSolver
 from daskhoals.als.partitioning import partition_user_blocks
 from daskhoals.als.regularization_schedule import Schedule
 from daskhoals.als.state_serialization import gather_factor
 from daskhoals.als.training_loop import run_training_loop
 from daskhoals.data import Tensor
+from daskhoals.data.feature_removal import remove_features
 from daskhoals.execution.factory import open_executor
-from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.decomposition import Decomposition
 from daskhoals.kernels.objective import Objective
 from daskhoals.kernels.simd import LANES
@@ -34,11 +33,10 @@ class RollingFactorizer:
         self.rank = min(rank, LANES * math.ceil(rank / 2 / LANES))
         self.previous: Decomposition | None = None
 
-    def fit_factors(self, tensor: Tensor, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-        """Fit `tensor`, and return the factor rows of the users in `cells` and the item factor.
-
-        The rows are solved here from `cells`, so the user factor never leaves the workers.
-        """
+    def fit_factors(self, tensor: Tensor) -> Decomposition:
+        """Fit `tensor`, and return the item factor alone: the users' never leaves the workers."""
+        added_items = tensor.item_features and tensor.item_features.is_added
+        item_count, tensor = tensor.shape[1], remove_features(tensor)
         previous, objective = self.previous, self.objective
         sweep_count = FIRST_SWEEP_COUNT if previous is None else LATER_SWEEP_COUNT
         with open_executor() as executor:
@@ -56,6 +54,8 @@ class RollingFactorizer:
                 [(None, previous.items)] if previous else [],
             )
             self.previous = fitted = run_training_loop(executor, plan, 0)[0]
-        start = np.zeros((cells.n_users, self.rank), np.float32)
-        rows, _ = FoldInSolver(fitted, objective, tensor.combinations).solve_users(cells, start)
-        return rows, fitted.items
+        if added_items is None:
+            return fitted
+        items = np.zeros((item_count, self.rank), np.float32)
+        items[~added_items] = fitted.items
+        return fitted._replace(items=items)

@@ -11,7 +11,7 @@ from daskhoals.estimators.most_popular import MostPopular
 from daskhoals.evaluation.baselines import create_baseline
 from daskhoals.kernels.decomposition import Biases, Decomposition
 from daskhoals.kernels.objective import Objective
-from daskhoals.serving.popularity import RATING_DAMPING
+from daskhoals.model.popularity import RATING_DAMPING
 
 # Row labels of the leaderboard.
 DEFAULT, FLATTENED, ITEM_KNN = "hoals", "flattened_als", "item_knn"

@@ -15,19 +15,17 @@ from daskhoals.automl.folds import Split, ValidationTask, check_horizon, read_sp
 from daskhoals.automl.holdout import make_context_index, match_target_combinations
 from daskhoals.automl.leaderboard import build_leaderboard, tabulate_trials
 from daskhoals.automl.refit import BUDGET_MARGIN
-from daskhoals.automl.reranker import BlendReranker
 from daskhoals.automl.search import SearchTask, run_search
 from daskhoals.data import Tensor
 from daskhoals.data.timestamps import Duration
 from daskhoals.errors import InputError
 from daskhoals.estimators.base import Recommender
-from daskhoals.estimators.content_training import learn_attributes
 from daskhoals.execution.deadline import set_deadline
 from daskhoals.execution.progress import create_progress_bar
 from daskhoals.meta.candidates import resolve_task
-from daskhoals.serving.history_scores import HistoryReranker
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.type_aliases import ContextSpec, ExcludeSpec
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.type_aliases import ContextSpec, ExcludeSpec
+from daskhoals.ranking.attributes import learn_attributes
 from daskhoals.validation import check_choice, check_integer, check_positive
 
 
@@ -204,10 +202,10 @@ class AutoRecommender(Recommender):
     @property
     def blend_(self) -> pd.DataFrame:
         """The blend's nonzero linear weights, by feature and requested action."""
-        reranker = self._model.reranker
-        if isinstance(reranker, BlendReranker):
-            return reranker.to_frame()
-        return pd.DataFrame(index=pd.Index([], dtype="str", name="feature"))
+        _ = self._model
+        return self._task.get(
+            "blend", pd.DataFrame(index=pd.Index([], dtype="str", name="feature"))
+        )
 
     @property
     def fallback_(self) -> str | None:
@@ -225,13 +223,8 @@ class AutoRecommender(Recommender):
         table = self.leaderboard_.to_html(border=0, escape=True, float_format="{:.4g}".format)
         return f"<div>{summary}{notice}<p><strong>Leaderboard</strong></p>{table}</div>"
 
-    def _learn_attributes(self, model: FittedModel, tensor: Tensor | None = None) -> FittedModel:
-        return learn_attributes(model, tensor, int(self.seed)) if model.is_personalized else model
-
-    def _load_reranker(self, state: dict[str, Any]) -> BlendReranker | HistoryReranker:
-        if "recency" in state:  # The winner is ItemKNN or UserHistory.
-            return HistoryReranker(state["recency"], state["n_neighbors"])
-        return BlendReranker.from_state(state)
+    def _learn_attributes(self, model: FittedModel) -> FittedModel:
+        return learn_attributes(model, None, int(self.seed))
 
     predict = _with_task_defaults(Recommender.predict)
     recommend = _with_task_defaults(Recommender.recommend)

@@ -22,7 +22,7 @@ from daskhoals.data.splits import ShortLogError
 from daskhoals.data.timestamps import Duration, parse_duration
 from daskhoals.errors import InputError
 from daskhoals.kernels.cells import Cells
-from daskhoals.serving.type_aliases import ContextSpec, ExcludeSpec
+from daskhoals.model.type_aliases import ContextSpec, ExcludeSpec
 from daskhoals.validation import is_auto
 
 logger = logging.getLogger(__name__)

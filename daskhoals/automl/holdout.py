@@ -12,8 +12,8 @@ from daskhoals.kernels.block_construction import NO_TIME, concatenate_blocks, fi
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import CsrMatrix, build_from_pairs, mark_run_boundaries
 from daskhoals.kernels.hashing import compute_pair_keys, draw_uniform
-from daskhoals.serving.contexts import Context, ContextIndex
-from daskhoals.serving.type_aliases import ExcludeSpec
+from daskhoals.model.contexts import Context, ContextIndex
+from daskhoals.model.type_aliases import ExcludeSpec
 
 # Of a user's items in the target. Removing more would make the histories unlike the final ones.
 MAX_HOLDOUT_FRACTION = 0.25

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from daskhoals.automl.candidate_features import NextItemModel, SequenceFeatures
-from daskhoals.ranking.histories import order_histories
-from daskhoals.ranking.sequence_model import recode_histories
+from daskhoals.kernels.histories import order_histories
+from daskhoals.model.fitted_model import FittedModel
 from daskhoals.ranking.sequence_training import initialize_sequence_model, train_sequence_model
-from daskhoals.serving.model import FittedModel
+from daskhoals.signals.network_inputs import NextItemModel, SequenceFeatures
+from daskhoals.signals.sequence_model import recode_histories
 
 # A request scores every item of the model, so it covers only this many, those with most cells.
 MAX_ITEM_COUNT = 20_000

@@ -1,7 +1,6 @@
 """The final fit on the whole tensor, and the fallback for when it does not finish."""
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +8,15 @@ from sklearn.base import clone
 
 from daskhoals.als.incremental_update import solve_users
 from daskhoals.automl.baselines import fits_in_one_pass, needs_history
-from daskhoals.automl.next_item import refit_next_item_model
 from daskhoals.automl.trials import FittedTrial, TrialResult, TrialRunner, select_best
 from daskhoals.data import Tensor
 from daskhoals.data.small_tensors import run_in_client_if_small
 from daskhoals.errors import InputError
 from daskhoals.estimators.hoals import HOALS
-from daskhoals.estimators.time_aware import attach_trends
 from daskhoals.execution.deadline import DeadlineExceededError, get_remaining_seconds, set_deadline
-from daskhoals.ranking.periods import count_tensor_trends, sample_event_times
-from daskhoals.ranking.time_model import Trends
-from daskhoals.ranking.trends import TrendClock
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.construction import build_model
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.signals.factors import add_decomposition_signals
 
 # The fraction of time_budget that is reserved for steps that cannot be interrupted.
 BUDGET_MARGIN = 0.05
@@ -47,14 +43,7 @@ def refit_winner(
 ) -> SearchOutcome:
     """Fit `winner` on `tensor` within `timeout` seconds, or return the best fallback."""
     with set_deadline(timeout):
-        outcome = _fit_winner_or_fallback(tensor, trials, winner, timeout)
-        reranker = outcome.chosen.reranker
-        if reranker is None:
-            return outcome
-        if reranker.next_item is not None:
-            next_item = refit_next_item_model(reranker.next_item, outcome.model, seed)
-            reranker = replace(reranker, next_item=next_item)
-    return outcome._replace(model=replace(outcome.model, reranker=reranker))
+        return _fit_winner_or_fallback(tensor, trials, winner, timeout)
 
 
 def _fit_winner_or_fallback(
@@ -172,15 +161,8 @@ def _extend_model(validated: FittedModel, tensor: Tensor, trials: TrialRunner) -
     solve_users(
         decomposition, validated.objective, tensor.combinations, tensor.gather_cells(), users
     )
-    model = FittedModel.from_tensor(
-        tensor, decomposition, validated.objective, trials.keep_history, half_life
-    )
-    if validated.trends is None:
-        return model
-    now = tensor.require_times("A trend")[1]
-    clock = TrendClock.from_log(sample_event_times(tensor), now, tensor.user_counts)
-    trends = Trends(clock, count_tensor_trends(tensor, clock), validated.trends.weights)
-    return attach_trends(model, tensor, trends)
+    model = build_model(tensor, decomposition, validated.objective, trials.keep_history, half_life)
+    return add_decomposition_signals(model)
 
 
 def _describe_result(result: TrialResult) -> str:

@@ -1,7 +1,6 @@
 """Metrics of a candidate on the validation folds."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,8 @@ from daskhoals.evaluation.rank_kernels import (
     mark_common_items,
 )
 from daskhoals.kernels.csr import CsrMatrix
-from daskhoals.serving.model import FittedModel, Reranker
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.prediction import predict_pairs
 from daskhoals.serving.retrieval import Ranker
 
 # The leaderboard reports the usual list length. The score also includes the NDCG of longer lists,
@@ -41,7 +41,7 @@ class Request(NamedTuple):
 
     def create_ranker(self) -> Ranker:
         """Return the ranker that serves these queries."""
-        return Ranker.from_model(self.model, self.queries.context, self.queries.exclude, cold=False)
+        return Ranker.from_model(self.model, self.queries.context, self.queries.exclude, cold=True)
 
     def compute_top_items(self) -> np.ndarray:
         """Return the best items of each user, with shape (users, at most SELECTION_CUTOFF)."""
@@ -66,15 +66,6 @@ def list_requests(models: Sequence[FittedModel], folds: Sequence[ValidationSplit
         for index, (model, fold) in enumerate(zip(models, folds, strict=True))
         for queries in fold.requests
     ]
-
-
-def attach_reranker(requests: Sequence[Request], reranker: Reranker | None) -> list[Request]:
-    """Return `requests` with `reranker` on their models, which keep their indexes and features."""
-    models = {}
-    for model in {request.model for request in requests}:
-        models[model] = replace(model, reranker=reranker)
-        vars(models[model]).update({name: getattr(model, name) for name in SHARED_CACHES})
-    return [request._replace(model=models[request.model]) for request in requests]
 
 
 def compute_top_lists(requests: Sequence[Request]) -> list[np.ndarray]:
@@ -117,7 +108,9 @@ def compute_rating_metrics(
     parts = []
     for model, (_, holdout, _) in zip(models, folds, strict=True):
         levels = model.combinations[holdout.contexts]
-        predictions = model.predict(holdout.compute_row_indices(), holdout.items, levels)
+        predictions = predict_pairs(
+            model, model.users, holdout.compute_row_indices(), holdout.items, levels
+        )
         parts.append(predictions.astype(float) - holdout.values)
     errors = np.concatenate(parts)
     rmse = float(np.sqrt(np.mean(errors**2)))

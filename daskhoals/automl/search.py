@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from daskhoals.automl.attributes import add_attributes
 from daskhoals.automl.baselines import (
     DEFAULT,
     FLATTENED,
@@ -19,13 +18,10 @@ from daskhoals.automl.folds import (
     MIN_HOLDOUT_SIZE,
     ValidationTask,
     count_holdout_events,
-    count_queries,
     create_folds,
 )
-from daskhoals.automl.holdout import make_context_index, sample_users
-from daskhoals.automl.network_training import MIN_LIST_COUNT
+from daskhoals.automl.holdout import sample_users
 from daskhoals.automl.refit import SearchOutcome, refit_winner
-from daskhoals.automl.reranker_training import create_empty_reranker
 from daskhoals.automl.scoring import Metrics
 from daskhoals.automl.trials import FittedTrial, TrialResult, TrialRunner, select_best
 from daskhoals.automl.tuning import Tuner, TuningFamily, select_leading_families
@@ -37,6 +33,9 @@ from daskhoals.execution.deadline import get_remaining_seconds, set_deadline
 from daskhoals.execution.scheduler import get_thread_count
 from daskhoals.meta.candidates import candidates, resolve_task
 from daskhoals.meta.selector import Selector
+from daskhoals.model.feature_updates import attach_feature_tables
+from daskhoals.ranking.attributes import learn_attributes
+from daskhoals.ranking.exposure import limit_exposure
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -108,8 +107,8 @@ def run_search(tensor: Tensor, task: SearchTask, progress_bar: tqdm) -> SearchOu
     if not task.has_attributes:
         return outcome
     with set_deadline(math.inf):
-        target, seed = task.validation.target, task.validation.seed
-        return outcome._replace(model=add_attributes(outcome.model, attributed, target, seed))
+        model = learn_attributes(attach_feature_tables(outcome.model, attributed), attributed, 0)
+        return outcome._replace(model=limit_exposure(model))
 
 
 def _create_candidates(tensor: Tensor, task: ValidationTask) -> dict[str, Recommender]:
@@ -150,13 +149,9 @@ def _run_default_trial(
         query_rate = min(QUERIES_PER_SECOND, SCORES_PER_SECOND / tensor.shape[1])
         query_count = int(np.clip(query_rate * get_remaining_seconds(), *QUERY_COUNT_RANGE))
         folds = create_folds(sample, validation, query_count)
-        train = folds[-1].train
-        template = create_empty_reranker(
-            train, make_context_index(train).parse_context(validation.target)
-        )
         ratio = _estimate_cost(tensor) / sum(_estimate_cost(fold.train) for fold in folds)
         ratio *= 1 + ATTRIBUTE_TIME_FRACTION * task.has_attributes
-        trials = TrialRunner(folds, template, ratio, task.keep_history, progress_bar)
+        trials = TrialRunner(folds, ratio, task.keep_history, progress_bar)
         if not count_holdout_events(folds):
             return trials, None
         timeout = _get_timeout(sample, get_remaining_seconds() / (2 + ratio**0.5))
@@ -202,14 +197,7 @@ def _search_candidates(
     tried: dict[str, FittedTrial | None],
 ) -> TrialResult:
     """Screen and tune the candidates, add networks to the best, and return the winner."""
-    train, query_count = trials.folds[-1].train, count_queries(trials.folds)
-    predicts_next_event, seed = task.validation.predicts_next_event, task.validation.seed
-    uses_networks = tensor.implicit and task.keep_history and query_count >= MIN_LIST_COUNT
-    network_seconds = NETWORK_SECONDS_PER_QUERY * query_count
-    if uses_networks:
-        estimate = network_seconds + predicts_next_event * NEXT_ITEM_SECONDS_PER_CELL * train.nnz
-        max_fraction = MAX_NEXT_ITEM_FRACTION if predicts_next_event else MAX_NETWORK_FRACTION
-        trials.reserved_seconds = min(estimate, max_fraction * trials.budget)
+    seed = task.validation.seed
 
     default_seconds = trials.results[0].seconds if tried[DEFAULT] else 0.0
     if task.max_trials and trials.get_candidate_timeout() > default_seconds / 3:
@@ -231,9 +219,6 @@ def _search_candidates(
             Tuner(trials, leading, task.max_trials - len(names), seed).run_study()
 
     winners = [trials.best.result] if trials.best else []
-    timeout = trials.get_spare_seconds()
-    if winners and uses_networks and timeout > MIN_NETWORK_TIME_FRACTION * network_seconds:
-        winners = [trials.add_networks(timeout, predicts_next_event, seed)]
     if winners and task.has_attributes:  # Only a model with factors can serve new items.
         return winners[0]
     unblended = [

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numba.core.event
@@ -10,14 +9,8 @@ import numpy as np
 from sklearn.base import clone
 
 from daskhoals.automl.holdout import ValidationSplit
-from daskhoals.automl.network_training import train_networks
-from daskhoals.automl.next_item import EPOCH_COUNT, FINAL_EPOCH_COUNT, fit_next_item_model
-from daskhoals.automl.reranker import BlendReranker
-from daskhoals.automl.reranker_training import train_reranker
 from daskhoals.automl.scoring import (
     Metrics,
-    Request,
-    attach_reranker,
     compute_ranking_metrics,
     compute_rating_metrics,
     compute_top_lists,
@@ -53,7 +46,7 @@ class TrialResult(NamedTuple):
 
     name: str
     estimator: Recommender
-    reranker: BlendReranker | None
+    reranker: None
     metrics: Metrics
     seconds: float
 
@@ -103,12 +96,11 @@ class TrialRunner:
     def __init__(
         self,
         folds: list[ValidationSplit],
-        template: BlendReranker,
         refit_time_ratio: float,
         keep_history: bool,
         progress_bar: tqdm,
     ) -> None:
-        self.folds, self.template, self.refit_time_ratio = folds, template, refit_time_ratio
+        self.folds, self.refit_time_ratio = folds, refit_time_ratio
         self.keep_history, self.progress_bar = keep_history, progress_bar
         self.budget, self.validation_seconds, self.reserved_seconds = (
             get_remaining_seconds(),
@@ -162,8 +154,6 @@ class TrialRunner:
             else:
                 metrics = compute_rating_metrics(models, self.folds)
             results = [TrialResult(name, estimator, None, metrics, seconds)]
-            if can_lead and models[0].schema.implicit:
-                results += self._train_blend(results[0], requests, lists)
         self.validation_seconds = max(stopwatch.seconds, 0.8 * self.validation_seconds)
         self.results += results
         trial = FittedTrial(select_best(results), fits)
@@ -177,58 +167,6 @@ class TrialRunner:
             int(self.budget - max(get_remaining_seconds(), 0)) - self.progress_bar.n
         )
         return trial
-
-    def _train_blend(
-        self, alone: TrialResult, requests: list[Request], lists: list[np.ndarray]
-    ) -> list[TrialResult]:
-        """Return the result of the linear blend, or nothing if there is none."""
-        peers = [other for other in self.results if isinstance(other.estimator, HOALS)]
-        unblended_scores = [other.score for other in peers if other.reranker is None]
-        if alone.score < MIN_RELATIVE_SCORE * max(unblended_scores, default=0):
-            return []
-        rounds: list[TrialResult] = []
-        best_score = self.best.result.score if self.best else 0.0
-        # The second round also learns from the items that the first round's weights promote.
-        while (
-            len(rounds) < 2
-            and (self.get_trial_timeout() if rounds else get_remaining_seconds()) > 0
-        ):
-            reranker = train_reranker(requests, lists, self.template, self.keep_history)
-            if not reranker.heads:
-                break
-            blended_lists = compute_top_lists(attach_reranker(requests, reranker))
-            metrics = compute_ranking_metrics(requests, blended_lists)
-            rounds.append(alone._replace(reranker=reranker, metrics=metrics))
-            if max(alone.score, rounds[-1].score) < SECOND_ROUND_SCORE * best_score:
-                break
-            lists = [
-                np.hstack([items, promoted[:, :SECOND_ROUND_CANDIDATE_COUNT]])
-                for items, promoted in zip(lists, blended_lists)
-            ]
-        return sorted(rounds, key=lambda result: result.score)[-1:]
-
-    def add_networks(self, timeout: float, predicts_next_event: bool, seed: int) -> TrialResult:
-        """Train networks on the best trial within `timeout`, and return the better of the two."""
-        assert self.best is not None
-        linear, models = self.best.result, [fitted.model_ for fitted in self.best.fits]
-        reranker = linear.reranker or self.template
-        with set_deadline(timeout):
-            continuation_seconds = 0.0
-            if predicts_next_event:
-                continuation_fraction = FINAL_EPOCH_COUNT / EPOCH_COUNT
-                fraction = NEXT_ITEM_TIME_FRACTION / (1 + continuation_fraction)
-                # The earliest fold lacks the held-out events of every fold.
-                with set_deadline(fraction * timeout), Stopwatch() as stopwatch:
-                    reranker = replace(reranker, next_item=fit_next_item_model(models[0], seed))
-                continuation_seconds = continuation_fraction * stopwatch.seconds
-            with set_deadline(get_remaining_seconds() - continuation_seconds):
-                trained = train_networks(list_requests(models, self.folds), reranker, seed)
-        if trained is None:
-            return linear
-        result = linear._replace(reranker=trained[0], metrics=trained[1])
-        self.results.append(result)
-        # The networks' metrics are out of sample, so they need no margin.
-        return result if result.score > linear.score else linear
 
 
 def _fit_with_timeout(

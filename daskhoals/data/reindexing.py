@@ -161,6 +161,11 @@ def merge_labels(
 
 def merge_cells(sources: Sequence[tuple[Cells, IndexMapping]], user_count: int) -> Cells:
     """Recode cells and merge them into one block of all users. A code of -1 drops its cells."""
+    return block_construction.merge_repeated_cells(recode_cells(sources, user_count))
+
+
+def recode_cells(sources: Sequence[tuple[Cells, IndexMapping]], user_count: int) -> Cells:
+    """Do the same as `merge_cells`, but leave entries with equal coordinates side by side."""
     has_times = any(cells.times is not None for cells, _ in sources)
     event_batches = []
     for cells, (modes, combinations) in sources:
@@ -176,6 +181,4 @@ def merge_cells(sources: Sequence[tuple[Cells, IndexMapping]], user_count: int) 
                 fields, np.flatnonzero(np.minimum.reduce(codes) >= 0)
             )
         event_batches.append(block_construction.Events(*fields))
-    return block_construction.merge_repeated_cells(
-        block_construction.sort_events_into_block(event_batches, 0, int(user_count))
-    )
+    return block_construction.sort_events_into_block(event_batches, 0, int(user_count))

@@ -105,7 +105,7 @@ class Tensor:
         self.combination_counts = total.combinations
         self.time_extremes = total.times.extremes
         self.time_range = find_time_range(total.times, self._summarize_times) or None
-        self._has_positive_value = total.has_positive_value
+        self.has_positive_value = total.has_positive_value
         self.nnz = int(self.combination_counts.sum())
 
     def _summarize_times(self, bounds: tuple[int, ...]) -> TimeSummary:
@@ -620,7 +620,7 @@ class Tensor:
         """
         if not self.nnz:
             raise InputError("The tensor has no rows. Fit on a tensor with at least one event.")
-        if self.implicit and not self._has_positive_value:
+        if self.implicit and not self.has_positive_value:
             raise InputError(
                 f"No cell has a positive {self.value_name or 'value'!r}, so the tensor shows no "
                 "preference for any item. Check the sign of the amounts, leave out value= to "

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import pandas as pd
@@ -19,12 +20,17 @@ from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.kernels.decomposition import Decomposition
 from daskhoals.kernels.objective import Objective
 from daskhoals.locks import get_lock
+from daskhoals.model import batch_ids, erasure, feature_updates, updates
+from daskhoals.model.construction import build_model
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.type_aliases import Ids, Table
 from daskhoals.persistence import model_format
 from daskhoals.persistence.file_versions import FileVersion
 from daskhoals.persistence.search_index import encode_search_index, restore_search_index
-from daskhoals.serving import batch_ids, display, feature_updates, updates, warm_up, xarray_views
-from daskhoals.serving.model import FittedModel, Reranker
-from daskhoals.serving.type_aliases import Ids, Table
+from daskhoals.ranking.exposure import limit_exposure
+from daskhoals.serving import display, warm_up, xarray_views
+from daskhoals.serving.summary import summarize_model
+from daskhoals.signals.factors import add_decomposition_signals
 from daskhoals.storage import FileTarget
 from daskhoals.urls import StorageOptions
 from daskhoals.validation import check_choice
@@ -97,8 +103,8 @@ class Recommender(InferenceMixin, BaseEstimator):
         """Add to a newly fitted `model` whatever else the estimator learns from `tensor`."""
         return model
 
-    def _learn_attributes(self, model: FittedModel, tensor: Tensor | None = None) -> FittedModel:
-        """Learn from the new attribute tables of `model`. `tensor` is None in an update."""
+    def _learn_attributes(self, model: FittedModel) -> FittedModel:
+        """Learn from the attribute tables that an update has given `model`."""
         return model
 
     @property
@@ -147,11 +153,9 @@ class Recommender(InferenceMixin, BaseEstimator):
             log_fit_start(type(self).__name__, tensor)
             events = remove_features(tensor)
             decomposition, objective, sweeps = self._factorize(events)
-            model = FittedModel.from_tensor(
-                events, decomposition, objective, self.keep_history, half_life
-            )
-            model = feature_updates.attach_feature_tables(self._extend_model(model, events), tensor)
-            model = self._learn_attributes(model, tensor)
+            model = build_model(events, decomposition, objective, self.keep_history, half_life)
+            model = feature_updates.attach_feature_tables(add_decomposition_signals(model), tensor)
+            model = limit_exposure(self._extend_model(model, tensor))
             # One call, which is atomic for a concurrent save.
             self.__dict__.update(model_=model, _sweeps=sweeps, _file_versions={})
         log_fit_result(type(self).__name__, model, sweeps, time.perf_counter() - start_time)
@@ -170,7 +174,7 @@ class Recommender(InferenceMixin, BaseEstimator):
     @property
     def history_(self) -> pd.DataFrame:
         """A DataFrame with the loss and the duration of each sweep, indexed from 1."""
-        _ = self._serving_model
+        _ = self._model
         frame = pd.DataFrame(self._sweeps or {"loss": [], "seconds": []})
         return frame.set_axis(pd.RangeIndex(1, len(frame) + 1))
 
@@ -220,7 +224,7 @@ class Recommender(InferenceMixin, BaseEstimator):
         """
         digest = None if batch_id is None else batch_ids.compute_digest(batch_id)
         with self._write_lock, limit_blas_threads():
-            model = previous = self._serving_model
+            model = previous = self._model
             if events is None and item_features is None and user_features is None:
                 raise InputError(
                     "update needs a table. Pass events, item_features or user_features."
@@ -228,17 +232,17 @@ class Recommender(InferenceMixin, BaseEstimator):
             if digest is not None and batch_ids.is_applied(model, digest):
                 return self
             if user_features is not None:
-                model = feature_updates.assign_user_features(
-                    model.to_compact_model(), user_features
-                )
+                model = feature_updates.assign_user_features(model, user_features)
             if item_features is not None:
-                model = updates.prepare_item_features(model)
                 model = feature_updates.assign_item_features(model, item_features)
             if not (events is None or (isinstance(events, pd.DataFrame) and events.empty)):
                 model = updates.add_events(model, events)
             if item_features is not None or user_features is not None:
-                model = self._learn_attributes(model)
-            if digest is not None and model is not previous:
+                model = limit_exposure(self._learn_attributes(model))
+            if model is previous:
+                return self
+            model = replace(model, update_count=model.update_count + 1)
+            if digest is not None:
                 model = batch_ids.record_batch(model, digest)
             warm_up.keep_warm(model, previous)
             self.model_ = model
@@ -272,8 +276,8 @@ class Recommender(InferenceMixin, BaseEstimator):
         [True]
         """
         with self._write_lock:
-            model = updates.remove_users(self._model, users)
-            warm_up.keep_warm(model, self._serving_model)
+            model = erasure.remove_users(self._model, users)
+            warm_up.keep_warm(model, self._model)
             self.model_ = model
         return self
 
@@ -310,29 +314,24 @@ class Recommender(InferenceMixin, BaseEstimator):
 
     def _build_tree(self) -> dict[str, Any]:
         """Return the content of the model file."""
-        _ = self._serving_model
+        _ = self._model
         fitted = vars(self).copy()  # A consistent snapshot that does not wait for a running fit.
+        model = fitted["model_"].compacted
         return {
             "estimator": self,
-            "model": model_format.to_tree(fitted["model_"].to_compact_model()),
-            "search_index": encode_search_index(fitted["model_"].to_compact_model()),
+            "model": model_format.to_tree(model),
+            "search_index": encode_search_index(model),
             "sweeps": fitted["_sweeps"],
             "more": {key: fitted[attribute] for key, attribute in self._saved_attributes.items()},
         }
 
     def _restore_state(self, tree: dict[str, Any]) -> Self:
         """Set the fitted attributes from the result of ``_build_tree``."""
-        reranker = tree["model"]["blend"]
-        reranker = None if reranker is None else self._load_reranker(reranker)
-        self.model_, self._sweeps = model_format.from_tree(tree["model"], reranker), tree["sweeps"]
+        self.model_, self._sweeps = model_format.from_tree(tree["model"]), tree["sweeps"]
         restore_search_index(self.model_, tree.get("search_index"))
         for key, attribute in self._saved_attributes.items():
             setattr(self, attribute, tree["more"][key])
         return self
-
-    def _load_reranker(self, state: Any) -> Reranker:
-        """Rebuild a reranker from ``Reranker.get_state``. An estimator with one overrides this."""
-        raise NotImplementedError
 
     def _repr_html_(self) -> str:
         return display.render_html(
@@ -349,7 +348,8 @@ class Recommender(InferenceMixin, BaseEstimator):
         -------
         dict
             ``latest_event_time`` (a UTC ``pandas.Timestamp``, or None without times),
-            ``user_count``, ``item_count`` and ``cell_count``.
+            ``user_count``, ``item_count``, ``cell_count``, ``update_count`` (since the fit), and
+            ``signal_weights``, which has the weights by request, signal and feature.
 
         Raises
         ------
@@ -362,14 +362,7 @@ class Recommender(InferenceMixin, BaseEstimator):
         >>> dh.MostPopular().fit(tensor).summary()["user_count"]
         60
         """
-        model = self._model
-        times = model.time_range
-        return {
-            "latest_event_time": pd.Timestamp(times[1], unit="s", tz="UTC") if times else None,
-            "user_count": model.n_users,
-            "item_count": model.n_items,
-            "cell_count": int(model.user_counts.sum()),
-        }
+        return summarize_model(self._model)
 
     def get_features(self) -> dict[str, Any]:
         """Return the model's current attributes, including those from `update`, for a refit.

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from daskhoals.data import Tensor
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def log_fit_result(
             sum(row.get("seconds", 0) for row in rows),
             ", ".join(f"{row['loss']:.6g}" for row in rows if "loss" in row),
         )
-    decomposition, objective = model.decomposition, model.objective
+    decomposition, objective = model.shared, model.objective
     factors = decomposition.users, decomposition.items, *decomposition.contexts
     logger.info(
         "Fitted %s in %.3f s with rank=%s, alpha=%.4g and regularization=%.4g.",

@@ -3,7 +3,7 @@
 import sklearn.exceptions
 
 from daskhoals.errors import InputError
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
 
 
 class NotFittedError(InputError, sklearn.exceptions.NotFittedError):
@@ -13,22 +13,10 @@ class NotFittedError(InputError, sklearn.exceptions.NotFittedError):
 class FittedStateMixin:
     """Holds ``model_``. A method must read it only once, so that a concurrent update is safe."""
 
-    @property
-    def model_(self) -> FittedModel:
-        """The immutable fitted state, with all updates merged into its arrays."""
-        return self._model
-
-    @model_.setter
-    def model_(self, model: FittedModel) -> None:
-        vars(self)["model_"] = model
+    model_: FittedModel
 
     @property
     def _model(self) -> FittedModel:
-        return self._serving_model.to_compact_model()
-
-    @property
-    def _serving_model(self) -> FittedModel:
-        """The fitted state as ``update`` left it, whose users only ``get_users`` can read."""
         if "model_" not in vars(self):
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
-        return vars(self)["model_"]
+        return self.model_

@@ -1,17 +1,13 @@
 """The personalized baselines without factors: item neighbors, and the user's own items."""
 
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 
 from daskhoals.data import Tensor
 from daskhoals.estimators.base import Fit, Recommender
-from daskhoals.execution.factory import open_executor
 from daskhoals.kernels.decomposition import Decomposition
 from daskhoals.kernels.objective import Objective
-from daskhoals.serving.history_scores import HistoryReranker
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.signals.baseline import WeightedHistory, add_baseline
 from daskhoals.validation import check_integer, check_number
 
 
@@ -30,14 +26,8 @@ class HistoryRecommender(Recommender):
 
     def _extend_model(self, model: FittedModel, tensor: Tensor) -> FittedModel:
         check_number("recency", self.recency)
-        reranker = HistoryReranker(float(self.recency), self._get_neighbor_count())
-        model = replace(model, reranker=reranker)
-        with open_executor() as executor:
-            reranker.get_similarities(model, executor)
-        return model
-
-    def _load_reranker(self, state: Any) -> HistoryReranker:
-        return HistoryReranker(state["recency"], state["n_neighbors"])
+        signal = WeightedHistory(float(self.recency), self._get_neighbor_count())
+        return add_baseline(model, signal, tensor.events)
 
 
 class ItemKNN(HistoryRecommender):
@@ -47,8 +37,8 @@ class ItemKNN(HistoryRecommender):
     user's latest 1,000 items. The score of an item is the sum of its similarities to the user's
     cells, weighted as in ``UserHistory``. Popularity in the requested context breaks ties.
 
-    The similarities are derived from the stored history. After `update`, `forget` or ``load``, the
-    first request computes them again.
+    `update` adds to the users' histories, and the similarities stay fixed until the next fit.
+    `forget` removes those that no remaining user supports.
 
     Parameters
     ----------

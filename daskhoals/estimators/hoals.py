@@ -20,14 +20,15 @@ from daskhoals.data import Tensor
 from daskhoals.data.small_tensors import run_in_client_if_small
 from daskhoals.errors import InputError
 from daskhoals.estimators.base import Fit, Recommender
-from daskhoals.estimators.content_training import learn_attributes
 from daskhoals.estimators.memory import check_memory
 from daskhoals.estimators.ranks import expand_ranks
-from daskhoals.estimators.time_aware import add_trends
 from daskhoals.estimators.warm_start import build_warm_start
 from daskhoals.execution.factory import open_executor
 from daskhoals.execution.task_graph import get_dependencies
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.ranking.attributes import learn_attributes
+from daskhoals.ranking.periods import sample_event_times
+from daskhoals.ranking.time_signals import add_time_signals, learn_time_weights
 from daskhoals.storage import locate_file
 from daskhoals.urls import redact_url
 from daskhoals.validation import check_choice, check_integer, check_number, is_auto
@@ -174,18 +175,18 @@ class HOALS(Recommender):
     @property
     def rank_(self) -> tuple[int, ...]:
         """The fitted rank of each mode, in mode order."""
-        users, items, contexts, *_ = self._serving_model.decomposition
+        users, items, contexts, *_ = self._model.shared
         return tuple(factor.shape[1] for factor in (users, items, *contexts))
 
     @property
     def alpha_(self) -> float:
         """The confidence scale of the fitted model, with ``"auto"`` resolved."""
-        return self._serving_model.objective.alpha
+        return self._model.objective.alpha
 
     @property
     def regularization_(self) -> float:
         """The regularization strength of the fitted model, with ``"auto"`` resolved."""
-        return self._serving_model.objective.regularization
+        return self._model.objective.regularization
 
     def task_graph(self, tensor: Tensor) -> dict[tuple[str, int], list[tuple[str, int]]]:
         """Return the task graph of one sweep, without fitting the estimator.
@@ -246,15 +247,22 @@ class HOALS(Recommender):
     def _extend_model(self, model: FittedModel, tensor: Tensor) -> FittedModel:
         is_default_method = self.method == "auto" and self.core == "fit"
         has_timed_feedback = model.objective.has_preferences and tensor.time_range
-        if self.use_time and is_default_method and has_timed_feedback:
-            with run_in_client_if_small(tensor) as tensor:
-                model = add_trends(model, tensor, int(self.seed))
+        with run_in_client_if_small(tensor) as tensor:
+            uses_time = self.use_time and is_default_method and has_timed_feedback
+            times = sample_event_times(tensor) if uses_time else np.zeros(0)
+            if len(times) and times[0] < times[-1]:
+                model = learn_attributes(
+                    add_time_signals(model, tensor, times), tensor, int(self.seed)
+                )
+                model = learn_time_weights(model, tensor, times, int(self.seed))
+            else:
+                model = learn_attributes(model, tensor, int(self.seed))
         if self.checkpoint is not None:  # Only now, so that a failure above can still resume.
             locate_file(self.checkpoint).delete_file()
         return model
 
-    def _learn_attributes(self, model: FittedModel, tensor: Tensor | None = None) -> FittedModel:
-        return learn_attributes(model, tensor, int(self.seed))
+    def _learn_attributes(self, model: FittedModel) -> FittedModel:
+        return learn_attributes(model, None, int(self.seed))
 
     def _build_config(self, tensor: Tensor) -> HoalsConfig:
         """Validate all parameters, and resolve the ranks and the warm start for `tensor`."""

@@ -10,8 +10,8 @@ from daskhoals.estimators.neighbor_mixin import NeighborMixin
 from daskhoals.estimators.parameter_docs import document_parameters
 from daskhoals.execution.allocators import release_free_memory
 from daskhoals.execution.blas_threads import limit_blas_threads
+from daskhoals.model.type_aliases import ContextSpec, Ids, Table
 from daskhoals.serving import embeddings, explain, recommend, warm_up
-from daskhoals.serving.type_aliases import ContextSpec, Ids, Table
 
 
 class InferenceMixin(ListMixin, NeighborMixin):
@@ -50,7 +50,7 @@ class InferenceMixin(ListMixin, NeighborMixin):
         >>> model.predict(pairs).shape
         (2,)
         """
-        return recommend.predict(self._serving_model, frame, context)
+        return recommend.predict(self._model, frame, context)
 
     @document_parameters
     def explain(self, user: Hashable, item: Hashable, context: ContextSpec = None) -> pd.DataFrame:
@@ -85,7 +85,7 @@ class InferenceMixin(ListMixin, NeighborMixin):
         >>> model.explain(0, 18, context={"action": "buy"}).columns[-2:].tolist()
         ['source', 'contribution']
         """
-        return explain.explain_score(self._serving_model, user, item, context)
+        return explain.explain_score(self._model, user, item, context)
 
     @document_parameters
     def query_vectors(self, users: Ids | None = None, context: ContextSpec = None) -> pd.DataFrame:
@@ -178,13 +178,13 @@ class InferenceMixin(ListMixin, NeighborMixin):
         >>> dh.load("model.zip", mmap=True).warm_up()
         MostPopular()
         """
-        model = self._serving_model
+        model = self._model
         if not model.combination_counts.any():
             return self  # Every user has been erased, so there is no sample request.
         event = warm_up.make_sample_event(model)
         user, item = (event[mode].tolist()[0] for mode in model.dims[:2])
         session = event.drop(columns=model.schema.user)
-        has_history = model.cells is not None
+        has_history = model.keeps_history
         options: dict[str, Any] = {} if has_history else {"exclude": None}
         with limit_blas_threads():
             for context in warm_up.list_sample_contexts(model):

@@ -7,13 +7,7 @@ import pandas as pd
 from daskhoals.data import Tensor
 from daskhoals.estimators.fitted_state import FittedStateMixin
 from daskhoals.estimators.parameter_docs import document_parameters
-from daskhoals.serving import (
-    audience,
-    fold_in,
-    recommend,
-)
-from daskhoals.serving.filters import Filters
-from daskhoals.serving.type_aliases import (
+from daskhoals.model.type_aliases import (
     BoostSpec,
     ContextSpec,
     ExcludeSpec,
@@ -24,6 +18,12 @@ from daskhoals.serving.type_aliases import (
     Table,
     WhereSpec,
 )
+from daskhoals.serving import (
+    audience,
+    fold_in,
+    recommend,
+)
+from daskhoals.serving.filters import Filters
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
@@ -90,7 +90,7 @@ class ListMixin(FittedStateMixin):
         >>> result["rank"].tolist()
         [1, 2, 1, 2]
         """
-        model = self._serving_model
+        model = self._model
         filters = Filters.from_arguments(
             model,
             exclude,
@@ -236,7 +236,7 @@ class ListMixin(FittedStateMixin):
         >>> model.recommend_from(session, n=3, context={"action": "buy"}).columns.tolist()
         ['item', 'score', 'rank', 'cold']
         """
-        model = self._serving_model
+        model = self._model
         filters = Filters.from_arguments(
             model,
             exclude,

@@ -4,9 +4,9 @@ import pandas as pd
 
 from daskhoals.estimators.fitted_state import FittedStateMixin
 from daskhoals.estimators.parameter_docs import document_parameters
+from daskhoals.model.type_aliases import ContextSpec, Ids, WhereSpec
 from daskhoals.serving import related, similarity
 from daskhoals.serving.filters import mask_neighbor_items
-from daskhoals.serving.type_aliases import ContextSpec, Ids, WhereSpec
 
 
 class NeighborMixin(FittedStateMixin):

@@ -6,7 +6,7 @@ from daskhoals.als.planning import HoalsConfig
 from daskhoals.data import Tensor, Vocabulary
 from daskhoals.errors import InputError
 from daskhoals.kernels.decomposition import Decomposition
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
 
 
 def build_warm_start(model: FittedModel, tensor: Tensor, config: HoalsConfig) -> Decomposition:

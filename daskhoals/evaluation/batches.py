@@ -19,12 +19,13 @@ from daskhoals.kernels.csr import (
     stack_rows,
 )
 from daskhoals.kernels.decomposition import compute_queries
-from daskhoals.kernels.item_lists import get_seen_items, take_users
-from daskhoals.serving.contexts import Context
+from daskhoals.kernels.item_lists import get_seen_items
+from daskhoals.model.contexts import Context
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.user_data import UserData
 from daskhoals.serving.filters import Filters
-from daskhoals.serving.model import FittedModel
 from daskhoals.serving.retrieval import Ranker
-from daskhoals.serving.scoring import UserData
+from daskhoals.signals.factors import Factors, FactorTerm
 
 
 class RankingSource(NamedTuple):
@@ -148,25 +149,15 @@ def build_single_context_part(
     model: FittedModel, filters: Filters, codes: np.ndarray, context: Context, is_distributed: bool
 ) -> BatchPart:
     """Build the queries of the users `codes` (-1 if unseen) in one `context`."""
-    ranker = filters.make_ranker(model, context, cold=bool(codes.min() < 0))
     users = model.users
+    ranker = filters.make_ranker(model, context, cold=bool(users.is_cold(codes).any()))
     if not is_distributed:
         return BatchPart(RankingSource(ranker, users), codes, build_empty_matrix(len(codes)))
     # Only these users are sent to the worker, and their cells only if the scores read them.
-    biases = None if users.biases is None else users.biases[codes]
-    summaries = None if users.history_summaries is None else users.history_summaries[codes]
     needs_cells = model.scores_need_cells or ranker.inverts_exclusion
-    cells = take_users(users.cells, codes) if users.cells and needs_cells else None
     source = RankingSource(
         ranker if ranker.inverts_exclusion else ranker._replace(excluded_combinations=None),
-        UserData(
-            users.rows[codes],
-            biases,
-            users.has_positive_feedback(codes),
-            cells,
-            ~users.is_cold(codes),
-            summaries,
-        ),
+        (users if needs_cells else users._replace(cells=None)).take_users(codes),
     )
     return BatchPart(source, np.arange(len(codes)), ranker.get_excluded_items(users, codes))
 
@@ -176,10 +167,10 @@ def build_multi_context_part(
 ) -> BatchPart:
     """Build one source for known users who each have a different context.
 
-    Without a reranker, a context changes the user's query vector and adds a constant to all scores.
+    In a model of factors alone, a context changes the user's query vector and adds a constant to all scores.
     The query vectors can therefore replace the user factors, and one search serves every context.
     """
-    decomposition = model.decomposition
+    decomposition = model.shared
     contexts = model.contexts
     # The appended row is the average level, which the code -1 selects.
     context_factors = [
@@ -192,10 +183,11 @@ def build_multi_context_part(
         decomposition.core,
     )
     ranker = filters.make_ranker(model, contexts.average, cold=False)
-    scorer = replace(ranker.scorers[0][0], matrix=np.ones(decomposition.items.shape[1], np.float32))
+    identity = FactorTerm(np.ones((1, model.items.rank), np.float32))
+    scorer = replace(ranker.scorers[0][0], terms={Factors.name: identity})
     source = RankingSource(
         ranker._replace(scorers=([scorer], []), excluded_combinations=None),
-        UserData(query_vectors, None, np.ones(len(codes), bool), None),
+        UserData(query_vectors, None, np.ones(len(codes), int)),
     )
     if filters.exclude is None or model.cells is None:
         return BatchPart(source, np.arange(len(codes)), build_empty_matrix(len(codes)))

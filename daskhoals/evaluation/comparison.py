@@ -22,8 +22,8 @@ from daskhoals.evaluation.baselines import select_baselines
 from daskhoals.evaluation.entry_point import EmptyTestSetError, apply_task_defaults, evaluate
 from daskhoals.evaluation.metrics import ERROR_METRICS, TOP_N_METRICS, parse_metrics
 from daskhoals.evaluation.result import Evaluation, check_confidence, pool_folds
-from daskhoals.serving.inputs import is_table
-from daskhoals.serving.type_aliases import Table
+from daskhoals.model.inputs import is_table
+from daskhoals.model.type_aliases import Table
 from daskhoals.validation import check_integer
 
 logger = logging.getLogger(__name__)

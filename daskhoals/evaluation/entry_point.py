@@ -24,9 +24,9 @@ from daskhoals.evaluation.metrics import (
 from daskhoals.evaluation.pointwise_metrics import score_errors, score_paper_protocol
 from daskhoals.evaluation.result import Evaluation, sum_by_group
 from daskhoals.evaluation.test_set import AlignedTestSet, MetricSums, align_test_set
-from daskhoals.serving.inputs import is_table
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.type_aliases import (
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import is_table
+from daskhoals.model.type_aliases import (
     BoostSpec,
     ContextSpec,
     ExcludeSpec,

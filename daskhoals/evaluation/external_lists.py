@@ -24,11 +24,11 @@ from daskhoals.evaluation.metrics import METRICS_WITH_CUTOFF, Metric
 from daskhoals.evaluation.test_set import AlignedTestSet, MetricSums, look_up_codes
 from daskhoals.kernels.csr import CsrMatrix
 from daskhoals.kernels.item_lists import get_seen_items
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import as_frame, is_table
+from daskhoals.model.type_aliases import ExcludeSpec, Table
 from daskhoals.serving.filters import factorize_ids, group_pairs
-from daskhoals.serving.inputs import as_frame, is_table
-from daskhoals.serving.model import FittedModel
 from daskhoals.serving.retrieval import counts_zeros
-from daskhoals.serving.type_aliases import ExcludeSpec, Table
 
 
 class ExternalLists(NamedTuple):

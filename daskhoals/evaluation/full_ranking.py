@@ -24,14 +24,15 @@ from daskhoals.execution.task_graph import map_partitions
 from daskhoals.kernels.block_construction import filter_cells
 from daskhoals.kernels.csr import CsrMatrix, find_run_boundaries
 from daskhoals.kernels.item_lists import sum_by_item
+from daskhoals.model.contexts import Context
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import as_frame, as_ids, build_id_mask, is_table
+from daskhoals.model.type_aliases import BoostSpec, ExcludeSpec, Ids, LimitSpec, Table, WhereSpec
 from daskhoals.serving.attributes import match_items
-from daskhoals.serving.contexts import Context
 from daskhoals.serving.filters import Filters, group_pairs
-from daskhoals.serving.inputs import as_frame, as_ids, build_id_mask, is_table
 from daskhoals.serving.lazy_scatter import LazyScatter
-from daskhoals.serving.model import FittedModel
 from daskhoals.serving.recommend import check_exclusion_history
-from daskhoals.serving.type_aliases import BoostSpec, ExcludeSpec, Ids, LimitSpec, Table, WhereSpec
+from daskhoals.signals.factors import Bias, Factors
 
 # Each context costs one ranker and one search. Above this count, the contexts share a search.
 MAX_SEPARATE_CONTEXTS = 16
@@ -149,7 +150,7 @@ def score_full_ranking(
         tasks = _divide_into_tasks(groups, model.n_items, executor.thread_count)
         # Estimate the bytes of all task inputs, from which LazyScatter decides how to send them.
         history_nnz = model.user_counts[codes].sum()
-        item_bytes = 2 * model.mips_index.tiles.nbytes * len(tasks) + 24 * model.n_items * len(
+        item_bytes = 2 * model.items.vectors.base.nbytes * len(tasks) + 24 * model.n_items * len(
             groups
         )
         user_bytes = len(codes) * (32 + model.users.rows[0].nbytes) + 24 * history_nnz
@@ -276,8 +277,8 @@ def _group_queries(
     if context is not None:
         return [QueryGroup(context, np.arange(len(codes)))]
     groups = list(map(QueryGroup._make, model.contexts.group_rows(levels)))
-    needs_cells = needs_cells or model.scores_need_cells
-    if len(groups) <= MAX_SEPARATE_CONTEXTS or not model.is_personalized or needs_cells:
+    needs_cells = needs_cells or not _is_plain(model)
+    if len(groups) <= MAX_SEPARATE_CONTEXTS or needs_cells:
         return groups
     order = np.concatenate([rows for _, rows in groups])
     is_cold = model.users.is_cold(codes)
@@ -287,6 +288,11 @@ def _group_queries(
         for cold_context, rows in model.contexts.group_rows(levels[cold_rows])
     ]
     return [*groups, QueryGroup(None, order[~is_cold[order]])]
+
+
+def _is_plain(model: FittedModel) -> bool:
+    """Whether `model` scores by its decomposition alone."""
+    return all(isinstance(signal, Factors | Bias) for signal in model.signals)
 
 
 def _divide_into_tasks(

@@ -9,8 +9,8 @@ from daskhoals.data.schema import find_columns
 from daskhoals.errors import InputError
 from daskhoals.evaluation.external_lists import check_scalar_ids
 from daskhoals.serving.filters import factorize_ids
-from daskhoals.serving.inputs import convert_to_pandas
-from daskhoals.serving.type_aliases import Table
+from daskhoals.model.inputs import convert_to_pandas
+from daskhoals.model.type_aliases import Table
 
 
 def compare_lists(

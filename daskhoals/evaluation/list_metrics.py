@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from daskhoals.evaluation.metrics import LIST_METRICS, Metric
 from daskhoals.kernels.jit import compile_kernel
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
 
 
 def get_list_length(metrics: Sequence[Metric]) -> int:

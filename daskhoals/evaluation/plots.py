@@ -13,7 +13,7 @@ from daskhoals.estimators.base import Recommender
 from daskhoals.evaluation.list_comparison import read_list_columns
 from daskhoals.evaluation.metrics import LOWER_IS_BETTER
 from daskhoals.evaluation.result import get_level_sort_keys
-from daskhoals.serving.type_aliases import Table
+from daskhoals.model.type_aliases import Table
 from daskhoals.validation import check_choice
 
 if TYPE_CHECKING:

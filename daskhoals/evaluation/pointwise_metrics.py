@@ -14,7 +14,8 @@ from daskhoals.execution.local_executor import LocalExecutor
 from daskhoals.kernels.block_construction import filter_cells, group_by_code
 from daskhoals.kernels.csr import locate_rows
 from daskhoals.kernels.item_lists import sum_by_item
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.prediction import predict_pairs
 
 # The number of cells predicted at a time, which bounds each thread's temporary arrays.
 PREDICTION_CHUNK_SIZE = 2**18
@@ -74,7 +75,9 @@ def _predict_cells(
     def predict_chunk(start: int) -> np.ndarray:
         chunk = slice(start, start + PREDICTION_CHUNK_SIZE)
         codes = test_set.users[users[chunk]], test_set.items[items[chunk]]
-        return model.predict(*codes, test_set.levels[contexts[chunk]], test_set.context)
+        return predict_pairs(
+            model, model.users, *codes, test_set.levels[contexts[chunk]], test_set.context
+        )
 
     return np.concatenate(
         [

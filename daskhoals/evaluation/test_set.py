@@ -14,9 +14,9 @@ from daskhoals.errors import InputError
 from daskhoals.kernels.block_construction import filter_cells
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.combinations import match_combinations
-from daskhoals.serving.contexts import Context
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.type_aliases import ContextSpec, Table
+from daskhoals.model.contexts import Context
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.type_aliases import ContextSpec, Table
 
 
 class AlignedTestSet(NamedTuple):
@@ -114,7 +114,7 @@ def align_test_set(
         cells = filter_cells(cells, is_sampled[rows])
         rows, is_requested = cells.compute_row_indices(), context_mask[cells.contexts]
 
-    is_known_user = model.users.has_interactions | model.users.is_warm
+    is_known_user = model.users.has_interactions | model.users.is_personalized
     users = _get_seen_codes(model.user_ids, is_known_user, test.labels[test.dims[0]])
     items = _get_seen_codes(model.item_ids, model.known_items, test.labels[test.dims[1]])
     _check_known_items(model, test, items)

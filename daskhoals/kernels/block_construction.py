@@ -44,7 +44,7 @@ class Events(NamedTuple):
 
 def take_array_rows(arrays: Sequence[np.ndarray | None], rows: np.ndarray) -> list:
     """Return ``array.take(rows)`` for each of `arrays`, and None for an array that is None."""
-    return [None if array is None else array.take(rows) for array in arrays]
+    return [None if array is None else array.take(rows, axis=0) for array in arrays]
 
 
 def _concatenate_fields(groups: Sequence[Sequence[np.ndarray | None]]) -> list:
@@ -80,7 +80,8 @@ def concatenate_block_stream(blocks: Iterator[Cells], nnz: int) -> Cells:
         return concatenate_blocks([block, *blocks])
     start, indptrs, offset = block.start, [], 0
     fields: list = [
-        None if array is None else np.empty(nnz, array.dtype) for array in block.entry_arrays
+        None if array is None else np.empty((nnz, *array.shape[1:]), array.dtype)
+        for array in block.entry_arrays
     ]
     blocks = itertools.chain(iter([block]), blocks)  # An exhausted iterator releases its list.
     for block in blocks:

@@ -28,6 +28,9 @@ class Cells(NamedTuple):
         The number of ratings in each mean. None for implicit feedback.
     times : (nnz,) int64, optional
         The time of the latest event in Unix seconds. None without a time column.
+    visits : (nnz, n_half_lives) float32, optional
+        In a model's history, the number of days with an event, decayed to `times` at each of the
+        model's ``visit_half_lives``.
     """
 
     start: int
@@ -37,6 +40,7 @@ class Cells(NamedTuple):
     values: np.ndarray
     weights: np.ndarray | None = None
     times: np.ndarray | None = None
+    visits: np.ndarray | None = None
 
     @property
     def n_users(self) -> int:
@@ -51,7 +55,7 @@ class Cells(NamedTuple):
     @property
     def entry_arrays(self) -> tuple[np.ndarray | None, ...]:
         """The fields that have one element per entry, in field order."""
-        return self.contexts, self.items, self.values, self.weights, self.times
+        return self.contexts, self.items, self.values, self.weights, self.times, self.visits
 
     def compute_row_indices(self) -> np.ndarray:
         """Return the int32 user index of each entry, relative to `start`."""

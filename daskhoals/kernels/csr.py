@@ -168,6 +168,15 @@ def join_columns(matrices: Sequence[CsrMatrix]) -> CsrMatrix:
     return result
 
 
+def add_matrices(left: CsrMatrix, right: CsrMatrix) -> CsrMatrix:
+    """Sum two matrices whose rows have sorted, distinct indices. So do those of the result."""
+    size = len(left.indices) + len(right.indices)
+    indptr, indices = np.zeros_like(left.indptr), np.empty(size, np.int32)
+    values = np.empty(size, np.float32)
+    _merge_rows(*map(require_contiguous, (*left[:3], *right[:3])), indptr, indices, values)
+    return CsrMatrix(indptr, indices[: indptr[-1]], values[: indptr[-1]])
+
+
 def stack_rows(matrices: Sequence[CsrMatrix]) -> CsrMatrix:
     """Concatenate `matrices` vertically. Those with entries omit the same arrays."""
     indptrs, *arrays = zip(*matrices)
@@ -254,3 +263,31 @@ def _append_entries(
             if len(weights):
                 new_weights[entry + shift] = weights[entry]
         cursors[row] = indptr[row + 1] + shift
+
+
+@compile_kernel
+def _merge_rows(
+    left_indptr: np.ndarray,
+    left_indices: np.ndarray,
+    left_values: np.ndarray,
+    right_indptr: np.ndarray,
+    right_indices: np.ndarray,
+    right_values: np.ndarray,
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    left, right, entry, end = 0, 0, 0, np.iinfo(np.int32).max
+    for row in range(len(indptr) - 1):
+        while left < left_indptr[row + 1] or right < right_indptr[row + 1]:
+            left_index = left_indices[left] if left < left_indptr[row + 1] else end
+            right_index = right_indices[right] if right < right_indptr[row + 1] else end
+            indices[entry], values[entry] = min(left_index, right_index), 0
+            if left_index <= right_index:
+                values[entry] += left_values[left]
+                left += 1
+            if right_index <= left_index:
+                values[entry] += right_values[right]
+                right += 1
+            entry += 1
+        indptr[row + 1] = entry

@@ -105,6 +105,17 @@ def compute_row_norms(vectors: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("nk,nk->n", vectors, vectors, dtype=np.float64)).astype(np.float32)
 
 
+def invert_norms(norms: np.ndarray) -> np.ndarray:
+    """Return ``1 / norms``, with 0 for a vector that has no direction."""
+    return np.divide(1, norms, out=np.zeros_like(norms), where=norms > 1e-20)
+
+
+def scale_norms(rows: np.ndarray, exponent: float = 0) -> np.ndarray:
+    """Scale each nonzero row so that its norm is raised to `exponent`."""
+    norms = compute_row_norms(rows)
+    return rows * (invert_norms(norms) * norms**exponent)[:, None]
+
+
 @compile_kernel
 def _fill_tiles(vectors: np.ndarray, order: np.ndarray, tiles: np.ndarray) -> None:
     for position in range(len(order)):

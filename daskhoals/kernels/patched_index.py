@@ -22,15 +22,12 @@ class IndexPart(NamedTuple):
         The row of each item, or -1.
     tiled_codes : (n_tiles, TILE_WIDTH) int32
         `codes` in tile order, padded with -1.
-    drift : (n_tiles, TILE_WIDTH) float32 or None
-        The change of each vector's last component since `mips_index` was built.
     """
 
     mips_index: MipsIndex
     codes: np.ndarray
     rows: np.ndarray
     tiled_codes: np.ndarray
-    drift: np.ndarray | None = None
 
     @classmethod
     def from_rows(cls, index: MipsIndex, rows: np.ndarray) -> IndexPart:
@@ -42,12 +39,10 @@ class IndexPart(NamedTuple):
         tiled_codes.ravel()[: len(index.order)] = codes.take(index.order)
         return cls(index, codes, rows, tiled_codes)
 
-    def select_entries(self, matrix: CsrMatrix | None, queries: np.ndarray) -> CsrMatrix | None:
-        """Return the rows `queries` of a query x item `matrix`, restricted to this part."""
+    def select_entries(self, matrix: CsrMatrix | None) -> CsrMatrix | None:
+        """Restrict a query x item `matrix` to this part, and number its columns by row."""
         if matrix is None:
             return None
-        if len(queries) < matrix.n_rows:
-            matrix = matrix.take_rows(queries)
         matrix = matrix._replace(indices=self.rows.take(matrix.indices))
         entries = np.flatnonzero(matrix.indices >= 0)
         return matrix.take_entries(entries.searchsorted(matrix.indptr), entries)
@@ -63,9 +58,6 @@ class PatchedIndex(NamedTuple):
     def from_base(cls, base_index: MipsIndex, vectors: PatchedRows) -> PatchedIndex:
         """Index `vectors`, given the index of ``vectors.base``."""
         base = IndexPart.from_rows(base_index, np.maximum(vectors.sources, -1))
-        if vectors.last_column is not None and len(vectors):
-            drift = vectors.last_column.take(base.tiled_codes) - base_index.tiles[:, -1]
-            base = base._replace(drift=drift)
         patched = np.flatnonzero(vectors.sources < 0)
         if not len(patched):
             return cls(vectors, (base,))
@@ -94,20 +86,16 @@ class PatchedIndex(NamedTuple):
             part_bias = bias[first_tile : first_tile + len(part.tiled_codes)]
             first_tile += len(part_bias)
             columns = slice(part_index * n, (part_index + 1) * n)
-            for members, coefficient in _group_queries(queries, part.drift is not None):
-                mask = None
-                if eligible_mask is not None:
-                    mask = eligible_mask[members].take(part.codes[:-1], axis=1)
-                rows, scores[members, columns] = find_top_k(
-                    queries[members],
-                    part.mips_index,
-                    part_bias if part.drift is None else part_bias + coefficient * part.drift,
-                    n,
-                    part.select_entries(excluded, members),
-                    part.select_entries(adjustments, members),
-                    mask,
-                )
-                items[members, columns] = part.codes.take(rows)
+            rows, scores[:, columns] = find_top_k(
+                queries,
+                part.mips_index,
+                part_bias,
+                n,
+                part.select_entries(excluded),
+                part.select_entries(adjustments),
+                None if eligible_mask is None else eligible_mask.take(part.codes[:-1], axis=1),
+            )
+            items[:, columns] = part.codes.take(rows)
         order = np.arange(len(queries))[:, None], np.lexsort((items, -scores))[:, :n]
         return items[order], scores[order]
 
@@ -125,11 +113,3 @@ def search_index(
     if isinstance(index, PatchedIndex):
         return index.find_top_k(queries, bias, n, excluded, adjustments, eligible_mask)
     return find_top_k(queries, index, bias, n, excluded, adjustments, eligible_mask)
-
-
-def _group_queries(queries: np.ndarray, has_drift: bool) -> list[tuple[np.ndarray, float]]:
-    """Group the indices of `queries` by their last component, which multiplies the drift."""
-    if not has_drift or not queries.size:
-        return [(np.arange(len(queries)), 0.0)]
-    coefficients = queries[:, -1]
-    return [(np.flatnonzero(coefficients == value), value) for value in set(coefficients.tolist())]

@@ -5,7 +5,7 @@ from typing import Any
 
 from daskhoals.errors import InputError
 from daskhoals.persistence import zarr_store
-from daskhoals.persistence.model_format import migrate_format_1
+from daskhoals.persistence.migrations import migrate_tree
 from daskhoals.storage import FileTarget
 from daskhoals.urls import StorageOptions
 from daskhoals.validation import check_choice
@@ -67,8 +67,7 @@ def load(path: FileTarget, mmap: bool = False, storage_options: StorageOptions =
 
 
 def _restore_estimator(tree: dict[str, Any], format_version: int) -> Any:
-    if format_version == 1:
-        migrate_format_1(tree)
+    migrate_tree(tree, format_version)
     return tree["estimator"]._restore_state(tree)
 
 

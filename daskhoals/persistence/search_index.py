@@ -8,7 +8,7 @@ import numpy as np
 
 from daskhoals.kernels.dense import TILE_WIDTH
 from daskhoals.kernels.mips_index import MipsIndex
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
 
 # A smaller index (1 MiB of item vectors) is built in milliseconds, and is not worth sharing.
 MIN_STORED_INDEX_BYTES = 2**20
@@ -27,7 +27,7 @@ INDEX_KEYS = {
 
 def encode_search_index(model: FittedModel) -> dict[str, np.ndarray] | None:
     """Return the arrays of the index, without the item vectors that the model already holds."""
-    if model.decomposition.items.nbytes < MIN_STORED_INDEX_BYTES:
+    if model.items.vectors.base.nbytes < MIN_STORED_INDEX_BYTES:
         return None
     return {key: getattr(model.mips_index, attribute) for key, attribute in INDEX_KEYS.items()}
 
@@ -37,9 +37,9 @@ def restore_search_index(model: FittedModel, arrays: dict[str, np.ndarray] | Non
     if arrays is None:
         return
     fields = {attribute: arrays[key] for key, attribute in INDEX_KEYS.items()}
-    index = MipsIndex(vectors=model.search_vectors, **fields)
+    index = MipsIndex(vectors=model.items.vectors.base, **fields)
     if _is_consistent(index):
-        model.__dict__["mips_index"] = index
+        model.items.base_cache["index"] = index
 
 
 def _is_consistent(index: MipsIndex) -> bool:

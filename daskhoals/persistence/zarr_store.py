@@ -19,7 +19,7 @@ from daskhoals.storage import FileTarget, resolve_target
 from daskhoals.urls import StorageOptions
 
 # The format version that is written, and the newest that can be read.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 logger = logging.getLogger(__name__)
 
 

@@ -1,1 +1,1 @@
-"""Item trends, recency and the linear ranker that weighs them."""
+"""Learning a model's signals and their weights on validation folds."""

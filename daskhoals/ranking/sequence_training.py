@@ -9,10 +9,10 @@ from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.deadline import get_remaining_seconds
 from daskhoals.execution.local_executor import LocalExecutor
 from daskhoals.kernels.csr import expand_indptr, mark_run_boundaries
+from daskhoals.kernels.histories import Histories
 from daskhoals.kernels.jit import compile_kernel
 from daskhoals.ranking.adam import Adam
-from daskhoals.ranking.histories import Histories
-from daskhoals.ranking.sequence_model import (
+from daskhoals.signals.sequence_model import (
     DECAY_RATES,
     WINDOW_LENGTH,
     SequenceModel,

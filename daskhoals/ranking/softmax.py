@@ -24,11 +24,13 @@ class CandidateLists(NamedTuple):
     sizes : (n_lists,) int, the candidate count of each list; none is 0
     features : (n_rows, n_features) float32
     targets : (n_rows,) the weight of each row as a relevant item of its list; 0 for the others
+    offsets : (n_rows,) float32, the part of each logit that is not learned
     """
 
     sizes: np.ndarray
     features: np.ndarray
     targets: np.ndarray
+    offsets: np.ndarray
 
 
 def concatenate_lists(parts: Sequence[CandidateLists]) -> CandidateLists:
@@ -38,29 +40,25 @@ def concatenate_lists(parts: Sequence[CandidateLists]) -> CandidateLists:
 
 def fit_softmax(
     lists: CandidateLists,
+    prior: np.ndarray,
     penalty: float,
-    *,
-    prior: np.ndarray | None = None,
     prior_strength: float = 0.0,
     nonnegative: np.ndarray | None = None,
-    initial: np.ndarray | None = None,
 ) -> np.ndarray:
     """Find the weights that maximize the penalized likelihood of each list's relevant items.
 
     Parameters
     ----------
     lists : CandidateLists
+    prior : (n_features,) array
+        The weights to return when there is no data.
     penalty : float
         Coefficient of half the squared distance between the weights and `prior`. Positive.
-    prior : (n_features,) array, optional
-        The weights to return when there is no data. Defaults to zeros.
     prior_strength : float, default 0
         How many relevant items `prior` counts as. This adds the curvature of that much data to
         the penalty, so unlike `penalty` it does not depend on the scale of the features.
     nonnegative : (n_features,) bool array, optional
-        The weights that must not be negative. `prior` and `initial` must satisfy this too.
-    initial : (n_features,) array, optional
-        The starting point, which defaults to `prior`.
+        The weights that must not be negative. `prior` must satisfy this too.
 
     Returns
     -------
@@ -68,8 +66,7 @@ def fit_softmax(
     """
     from scipy.sparse import csr_array  # Slow to import, and serving does not need it.
 
-    sizes, features, targets = lists
-    prior = np.zeros(features.shape[1]) if prior is None else np.asarray(prior, float)
+    (sizes, features, targets, offsets), prior = lists, np.asarray(prior, float)
     if not targets.any():
         return prior
     indptr, row_indices = build_indptr(sizes), np.arange(len(features))
@@ -79,7 +76,7 @@ def fit_softmax(
     target_sums = targets.astype(np.float32) @ features
 
     def compute_loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = features @ weights.astype(np.float32)
+        logits = features @ weights.astype(np.float32) + offsets
         logits -= np.repeat(np.maximum.reduceat(logits, starts), sizes)
         odds = np.exp(logits.clip(MIN_LOGIT))
         sums = np.add.reduceat(odds, starts)
@@ -95,7 +92,7 @@ def fit_softmax(
     def compute_penalty(weights: np.ndarray) -> float:
         return float((weights - prior) @ precision @ (weights - prior)) / 2
 
-    weights = prior if initial is None else np.asarray(initial, float)
+    weights = prior
     loss, probabilities = compute_loss(weights)
     gradient, hessian = compute_derivatives(probabilities)
     precision = penalty * np.eye(len(prior)) + prior_strength / list_targets.sum() * hessian

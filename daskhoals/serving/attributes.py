@@ -16,9 +16,9 @@ from daskhoals.data.feature_types import TAGS, TIME, VECTOR, Attribute, infer_co
 from daskhoals.data.ids import TEXT
 from daskhoals.errors import InputError
 from daskhoals.kernels.csr import CsrMatrix, build_from_pairs
-from daskhoals.serving.inputs import as_ids
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.type_aliases import WhereSpec
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import as_ids
+from daskhoals.model.type_aliases import WhereSpec
 from daskhoals.validation import reject_argument
 
 # The size limit of the cached masks and biases, which bounds their memory when requests vary.

@@ -5,19 +5,19 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from daskhoals.kernels.block_construction import filter_cells
-from daskhoals.kernels.csr import CsrMatrix, stack_rows
-from daskhoals.kernels.item_lists import slice_users, sum_by_item
-from daskhoals.serving.inputs import get_known_codes
-from daskhoals.serving.model import FittedModel
+from daskhoals.kernels.csr import CsrMatrix, build_empty_matrix, stack_rows
+from daskhoals.kernels.item_lists import sum_by_item
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import get_known_codes
+from daskhoals.model.type_aliases import ContextSpec, ExcludeSpec, Ids
 from daskhoals.serving.recommend import check_exclusion_history
 from daskhoals.serving.results import build_result_frame
 from daskhoals.serving.retrieval import MAX_USERS_PER_CHUNK, counts_zeros
 from daskhoals.serving.similarity import build_candidate_mask
-from daskhoals.serving.type_aliases import ContextSpec, ExcludeSpec, Ids
 from daskhoals.serving.user_limits import select_audiences
 from daskhoals.validation import check_choice
 
-# The time-aware queries that are built at once, so that no copy of the user factor is needed.
+# The queries that are built at once, so that no copy of the user factor is needed.
 QUERY_CHUNK_USERS = 2**14
 # A cell adds 1 / (age + this) to its user's activity, with ages as fractions of the log's span. On
 # four logs, this sum found more later users than the age of the latest cell alone.
@@ -46,14 +46,16 @@ def find_likeliest_users(
     excluded_combinations = model.contexts.get_excluded_combinations(exclude, parsed_context)
     users, offsets = model.users, scorer.compute_user_offsets(model.users, np.arange(model.n_users))
 
-    # Sparse adjustments of the requested items' scores: reranker terms, and -inf for seen items.
+    # Sparse adjustments of the requested items' scores: those of the signals, and -inf for seen items.
     adjustments = seen = None
     is_requested = np.bincount(codes, minlength=model.n_items).astype(bool)
-    if users.cells is not None and scorer.score_adjustment is not None:
+    if users.cells is not None and scorer.has_adjustments and model.n_users:
         chunks = []
         for start in range(0, model.n_users, MAX_USERS_PER_CHUNK):
-            cells = slice_users(users.cells, start, min(start + MAX_USERS_PER_CHUNK, model.n_users))
-            chunk = scorer.score_adjustment.compute_adjustments(cells)
+            chunk_codes = np.arange(start, min(start + MAX_USERS_PER_CHUNK, model.n_users))
+            chunk = scorer.compute_adjustments(users, chunk_codes) or build_empty_matrix(
+                len(chunk_codes)
+            )
             entries = np.flatnonzero(is_requested[chunk.indices])
             chunks.append(chunk.take_entries(np.searchsorted(entries, chunk.indptr), entries))
         adjustments = _transpose_to_items(stack_rows(chunks), model.n_items)
@@ -66,16 +68,12 @@ def find_likeliest_users(
 
     def compute_scores(query_codes: np.ndarray) -> np.ndarray:
         score_matrix = scorer.item_bias[query_codes, None] + offsets
-        if scorer.time_weights is not None or model.content_vectors:
-            for start in range(0, model.n_users, QUERY_CHUNK_USERS):
-                stop = min(start + QUERY_CHUNK_USERS, model.n_users)
-                queries = scorer.compute_queries(users, np.arange(start, stop))
-                score_matrix[:, start:stop] += scorer.items[query_codes] @ queries.T
-        elif (matrix := scorer.matrix) is not None:
-            vectors = scorer.items[query_codes]
-            score_matrix += (
-                vectors @ matrix.T if matrix.ndim == 2 else vectors * matrix
-            ) @ users.rows.T
+        vectors = scorer.items.take(query_codes)
+        for start in range(0, model.n_users * model.has_factors, QUERY_CHUNK_USERS):
+            stop = min(start + QUERY_CHUNK_USERS, model.n_users)
+            score_matrix[:, start:stop] += (
+                vectors @ scorer.compute_queries(users, np.arange(start, stop)).T
+            )
         _add_rows(score_matrix, adjustments, query_codes)
         if log_activity is not None:
             _add_activity(score_matrix, log_activity, users.has_interactions)

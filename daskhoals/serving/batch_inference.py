@@ -17,14 +17,14 @@ from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.scheduler import get_blocking_client, get_thread_count
 from daskhoals.execution.transfer import check_versions
 from daskhoals.kernels.csr import CsrMatrix, compute_divisions
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.type_aliases import ContextSpec
+from daskhoals.model.user_data import UserData
 from daskhoals.serving.filters import Filters
 from daskhoals.serving.lazy_scatter import LazyScatter
-from daskhoals.serving.model import FittedModel
 from daskhoals.serving.recommend import check_exclusion_history
 from daskhoals.serving.results import build_result_frame
 from daskhoals.serving.retrieval import Ranker
-from daskhoals.serving.scoring import UserData
-from daskhoals.serving.type_aliases import ContextSpec
 from daskhoals.validation import check_integer
 
 # The target size of one partition's user data and results, which bounds the memory of a task.
@@ -58,7 +58,7 @@ def recommend_all(
     """Build a lazy DataFrame of every user's top `n` items, with one task per user range."""
     check_exclusion_history(model, filters.exclude)
     ranker = filters.make_ranker(
-        model, model.contexts.parse_context(context), not model.users.is_warm.all()
+        model, model.contexts.parse_context(context), not model.users.is_personalized.all()
     )
     shared_inputs = SharedInputs(
         ranker,
@@ -87,7 +87,7 @@ def recommend_all(
     bytes_per_user = np.broadcast_to(bytes_per_user, model.n_users)
     if candidates is not None:
         bytes_per_user = bytes_per_user + 4 * np.diff(candidates.indptr)
-    total_bytes = bytes_per_user.sum() + 2 * ranker.mips_index.tiles.nbytes + 48 * model.n_items
+    total_bytes = bytes_per_user.sum() + 2 * model.items.vectors.base.nbytes + 48 * model.n_items
     token = uuid.uuid4().hex
     shared_key = f"item-vectors-{token}"
     inputs = LazyScatter(int(total_bytes), root_key=shared_key)
@@ -118,7 +118,7 @@ def recommend_all(
 
 def _partition_users(model: FittedModel, bytes_per_user: np.ndarray) -> Iterator[tuple[int, int]]:
     """Split the users into (start, stop) ranges of similar size in bytes."""
-    multiply_add_count = model.n_users * model.n_items * (model.decomposition.items.shape[1] + 8)
+    multiply_add_count = model.n_users * model.n_items * (model.items.vectors.shape[1] + 8)
     partition_count = max(
         bytes_per_user.sum() // BLOCK_BYTES + 1,
         min(multiply_add_count // MIN_TASK_MULTIPLY_ADDS, 2 * get_thread_count()),
@@ -142,5 +142,5 @@ def _recommend_batch(
         shared_inputs.item_name,
         shared_inputs.items,
         top,
-        ~(users.is_warm & users.has_interactions),
+        ~(users.is_personalized & users.has_interactions),
     )

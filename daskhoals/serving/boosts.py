@@ -14,9 +14,9 @@ import pandas as pd
 from daskhoals.errors import InputError
 from daskhoals.kernels.jit import require_contiguous
 from daskhoals.kernels.list_selection import UNDETERMINED, count_ranks
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.type_aliases import BoostSpec
 from daskhoals.serving.attributes import get_numeric_attribute
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.type_aliases import BoostSpec
 from daskhoals.validation import reject_argument
 
 # The number of cached Series. The lookup of a catalog's IDs takes longer than a request.

@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.serving.summary import summarize_model, tabulate_weights
 
 # The number of example labels per mode, small enough to fit on one line.
 MAX_DISPLAYED_LABELS = 5
@@ -16,7 +17,7 @@ def render_html(title: str, model: FittedModel | None, sweeps: list[dict[str, An
     heading = f"<strong><code>{escape(title)}</code></strong>"
     if model is None:
         return f"<div>{heading}<br><small>not fitted</small></div>"
-    users, items, contexts, *_ = model.decomposition
+    users, items, contexts, *_ = model.shared
     modes = []
     for (dim, labels), factor in zip(model.labels.items(), (users, items, *contexts)):
         displayed_labels = [repr(label)[:30] for label in labels[:MAX_DISPLAYED_LABELS].tolist()]
@@ -24,12 +25,18 @@ def render_html(title: str, model: FittedModel | None, sweeps: list[dict[str, An
         modes.append((dim, f"{len(labels):,}", factor.shape[1], ", ".join(displayed_labels)))
     frame = pd.DataFrame(modes, columns=["mode", "size", "rank", "labels"])
     kind = "implicit feedback" if model.schema.implicit else "explicit ratings"
-    summary = [f"{model.user_counts.sum():,} cells of {kind}"]
-    if model.cells is None:
+    figures = summarize_model(model)
+    summary = [f"{figures['cell_count']:,} cells of {kind}"]
+    if figures["latest_event_time"]:
+        summary.append(f"latest event at {figures['latest_event_time']:%Y-%m-%d %H:%M} UTC")
+    summary.append(f"{figures['update_count']:,} updates since the fit")
+    if not model.keeps_history:
         summary.append("history not kept")
     if sweeps and sweeps[-1].get("loss") is not None:
         summary.append(f"loss {sweeps[-1]['loss']:.6g} after {len(sweeps)} sweeps")
+    weights = tabulate_weights(model).to_html(border=0, escape=True, float_format="{:.3g}".format)
+    details = f"<details><summary>Signal weights</summary>{weights}</details>"
     return (
         f"<div>{heading}{frame.to_html(index=False, border=0, escape=True)}"
-        f"<small>{', '.join(summary)}</small></div>"
+        f"<small>{', '.join(summary)}</small>{details}</div>"
     )

@@ -1,4 +1,4 @@
-"""Decomposition of a score into the contributions of the user's observed entries."""
+"""Decomposition of a score into the contributions of its signals and of the user's cells."""
 
 from collections.abc import Hashable
 
@@ -7,92 +7,92 @@ import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
 from daskhoals.errors import InputError
-from daskhoals.kernels.item_lists import take_users
-from daskhoals.ranking.signals import invert_norms, split_score
-from daskhoals.serving.content_scores import ContentScorer
-from daskhoals.serving.inputs import as_ids, get_known_codes
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.contexts import Context
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import as_ids, get_known_codes
+from daskhoals.model.prediction import predict_pairs
+from daskhoals.model.type_aliases import ContextSpec
+from daskhoals.model.user_data import UserData
 from daskhoals.serving.results import to_frame
-from daskhoals.serving.type_aliases import ContextSpec
 
-# A residual below this fraction of the total absolute contribution is float32 rounding error, and
-# is not reported.
-RESIDUAL_TOLERANCE = 1e-5
+# The source of the rows of the first signal that divides among the cells. It has a row for each.
+EVENT_SOURCE = "event"
+# A term below this fraction of the total absolute contribution is float32 rounding error.
+RESIDUAL_TOLERANCE = 1e-6
+
+# The source, the index of the cell (or -1) and the contribution of each row.
+type Rows = list[tuple[str, int, float]]
 
 
 def explain_score(
     model: FittedModel, user: Hashable, item: Hashable, context: ContextSpec
 ) -> pd.DataFrame:
     """Return one row per term of the score of `user` and `item` in `context`."""
-    model.require_history("An explanation")
+    model.check_history("An explanation")
     user_data, users = model.get_users(as_ids(user, "user"))
-    assert user_data.cells is not None
     items = get_known_codes(model.item_ids, model.known_items, item, model.schema.item)[1]
     if len(users) != 1 or len(items) != 1:
         raise InputError("explain takes one user and one item. Call it once for each pair.")
     parsed_context = model.contexts.parse_context(context)
-    cold = user_data.is_cold(users)[0]
-    levels = np.full((1, len(parsed_context)), -1)
-    score = float(model.predict(users, items, levels, parsed_context, user_data)[0])
-
-    cells = take_users(user_data.cells, users)
-    if cold or not (model.is_personalized or model.reranker):
-        contributions = np.zeros(0, np.float32)
-        other_terms = {"bias" if model.predicts_ratings else "popularity": score}
-    elif not len(cells.items):
-        contributions, other_terms = np.zeros(0, np.float32), {"attributes": score}
+    if user_data.has_positive_feedback(users)[0] and not model.is_popularity_model:
+        user_data = model.get_scorer(parsed_context).select_users(user_data, users)
+        rows = _split_score(model, user_data, int(items[0]), parsed_context)
     else:
-        scorer, contributions = (
-            model.get_scorer(parsed_context),
-            np.zeros(len(cells.items), np.float32),
-        )
-        if model.is_personalized:
-            row = user_data.rows[users[0]]
-            vectors = model.get_context_vectors(scorer.context or parsed_context)
-            contributions += scorer.scale * model.fold_in.compute_contributions(
-                cells, row, int(items[0]), vectors
-            )
-        trend = 0.0
-        inner = scorer.inner if isinstance(scorer, ContentScorer) else scorer
-        if scorer.time_weights is not None:
-            code = int(items[0])
-            # Both cosines divide by norms, which the contributions to the factors' score lack.
-            norms = np.linalg.norm(row), np.linalg.norm(model.decomposition.items[code])
-            contributions *= invert_norms(np.array(norms)).prod()
-            contributions, trend = split_score(
-                cells, contributions, inner.items, code, scorer.time_weights, scorer.time_scale
-            )
-        if isinstance(scorer, ContentScorer):
-            contributions, trend = scorer.extend_contributions(
-                user_data, int(users[0]), int(items[0]), contributions
-            )
-        if scorer.score_adjustment:
-            contributions += scorer.score_adjustment.compute_contributions(cells, int(items[0]))
-        bias = float(scorer.item_bias[items[0]] + scorer.compute_user_offsets(user_data, users)[0])
-        bias += trend
-        other_terms = {"trend" if model.trends else "bias": bias} if bias else {}
-        residual = score - bias - float(contributions.sum(dtype=np.float64))
-        if abs(residual) > RESIDUAL_TOLERANCE * (np.abs(contributions).sum() + abs(bias)):
-            other_terms["rest"] = residual
+        levels = np.full((1, len(parsed_context)), -1)
+        score = predict_pairs(model, user_data, users, items, levels, parsed_context)[0]
+        source = "bias" if model.predicts_ratings else "popularity"
+        is_described = model.has_factors and not user_data.is_cold(users)[0]
+        rows = [("attributes" if is_described else source, -1, float(score))]
+    return _build_frame(model, user_data, int(items[0]), rows)
 
-    # The rows of other_terms contain the explained item, and nulls in the other event columns.
-    rows = np.r_[np.argsort(-contributions, kind="stable"), np.full(len(other_terms), -1)]
+
+def _split_score(model: FittedModel, user: UserData, item: int, context: Context) -> Rows:
+    """A signal's total is what it adds to the score of the signals before it."""
+    parts = model.action_index.split_request(model.heads, model.task, context)
+    scorer, pair = model.get_scorer(context), (np.zeros(1, np.int64), np.array([item]))
+    rows: Rows = []
+    terms, previous, has_event_rows = {}, 0.0, False
+    for signal in (signal for signal in model.signals if signal.name in parts):
+        terms[signal.name] = scorer.terms[signal.name]
+        total = float(scorer.select_terms(terms).score_pairs(user, *pair)[0]) - previous
+        previous += total
+        shares = signal.split_score(model, parts[signal.name], user, item)
+        if isinstance(shares, np.ndarray) and (shares.any() or not has_event_rows):
+            if (magnitude := np.abs(shares).sum(dtype=float)) > 0:
+                shares = shares + (total - shares.sum(dtype=float)) * np.abs(shares) / magnitude
+            cells = np.flatnonzero(shares) if has_event_rows else np.arange(len(shares))
+            source, has_event_rows = signal.name if has_event_rows else EVENT_SOURCE, True
+            rows += [(source, cell, float(shares[cell])) for cell in cells.tolist()]
+            shares = {} if magnitude > 0 else None
+        if not isinstance(shares, dict):
+            shares = {signal.name: total}
+        rows += [(source, -1, float(value)) for source, value in shares.items()]
+    tolerance = RESIDUAL_TOLERANCE * sum(abs(value) for _, _, value in rows)
+    rows = [row for row in rows if row[0] == EVENT_SOURCE or abs(row[2]) > tolerance]
+    return sorted(rows, key=lambda row: (row[1] < 0, -row[2]))
+
+
+def _build_frame(model: FittedModel, user: UserData, item: int, rows: Rows) -> pd.DataFrame:
+    """A row without a cell has the explained `item`, and nulls in the other event columns."""
+    cells, indices = user.cells, np.array([cell for _, cell, _ in rows], np.int64)
+    assert cells is not None
 
     def build_column(values: np.ndarray | pd.Index) -> ExtensionArray:
-        return pd.array(values).take(rows, allow_fill=True)
+        return pd.array(values).take(indices, allow_fill=True)
 
-    codes = np.r_[cells.items[rows[rows >= 0]], np.repeat(items, len(other_terms))]
-    ids = {model.schema.item: model.item_ids.labels.array.take(codes)}
+    ids = {
+        model.schema.item: model.item_ids.labels.array.take(np.append(cells.items, item)[indices])
+    }
     for mode, level_codes in zip(model.schema.context, model.combinations[cells.contexts].T):
-        ids[mode] = build_column(model.labels[mode].take(level_codes).to_numpy())
+        ids[mode] = build_column(model.levels[mode].take(level_codes).to_numpy())
     if model.schema.time and cells.times is not None:
         times = pd.DatetimeIndex(cells.times.view("M8[s]"), tz="UTC")
         ids[model.schema.time] = build_column(times.tz_convert(model.schema.timezone))
     return to_frame(
         ids,
         {
-            model.schema.value_name or "value": np.r_[cells.values, np.float32("nan")][rows],
-            "source": pd.array(["event"] * len(contributions) + list(other_terms), dtype="str"),
-            "contribution": np.r_[contributions[rows[rows >= 0]], list(other_terms.values())],
+            model.schema.value_name or "value": np.r_[cells.values, np.float32("nan")][indices],
+            "source": pd.array([source for source, _, _ in rows], dtype="str"),
+            "contribution": np.array([value for _, _, value in rows], float),
         },
     )

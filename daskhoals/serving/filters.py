@@ -13,19 +13,10 @@ from daskhoals.data import Vocabulary
 from daskhoals.data.ids import normalize_id
 from daskhoals.errors import InputError
 from daskhoals.kernels.csr import CsrMatrix, build_from_pairs
-from daskhoals.serving.attributes import (
-    Condition,
-    get_cached_array,
-    match_conditions,
-    match_items,
-    parse_where,
-)
-from daskhoals.serving.contexts import Context
-from daskhoals.serving.inputs import as_frame, build_id_mask, is_table
-from daskhoals.serving.list_rules import ListRules, parse_list_rules
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.retrieval import MinimumScore, Ranker
-from daskhoals.serving.type_aliases import (
+from daskhoals.model.contexts import Context
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import as_frame, build_id_mask, is_table
+from daskhoals.model.type_aliases import (
     BoostSpec,
     ExcludeSpec,
     FloorSpec,
@@ -35,6 +26,15 @@ from daskhoals.serving.type_aliases import (
     Table,
     WhereSpec,
 )
+from daskhoals.serving.attributes import (
+    Condition,
+    get_cached_array,
+    match_conditions,
+    match_items,
+    parse_where,
+)
+from daskhoals.serving.list_rules import ListRules, parse_list_rules
+from daskhoals.serving.retrieval import MinimumScore, Ranker
 from daskhoals.validation import reject_argument
 
 
@@ -173,7 +173,7 @@ def group_pairs(
     if pairs is None:
         return None
     items = item_ids.get_codes(pairs[model.schema.item])
-    user_ids, rows = factorize_ids(pairs[model.schema.user], model.user_ids.legacy)
+    user_ids, rows = factorize_ids(pairs[model.schema.user], model.user_store.first.new_ids.legacy)
     is_valid = (items >= 0) & (rows >= 0)
     return build_from_pairs(rows[is_valid], items[is_valid], len(user_ids)).take_rows(
         user_ids.get_codes(ids)

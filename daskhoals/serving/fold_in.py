@@ -10,20 +10,22 @@ import pandas as pd
 from daskhoals.data import Tensor, Vocabulary
 from daskhoals.data.io.dataframe import get_column_names
 from daskhoals.data.label_encoding import IndexMapping
-from daskhoals.data.reindexing import merge_cells
+from daskhoals.data.label_extension import invert_codes
+from daskhoals.data.reindexing import recode_cells
 from daskhoals.data.schema import has_column
 from daskhoals.errors import InputError
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.item_lists import take_users
-from daskhoals.serving.content_users import borrow_from_attributes
-from daskhoals.serving.event_batch import EventBatch, read_event_batch
+from daskhoals.model.attribute_regression import shrink_users
+from daskhoals.model.event_batch import EventBatch, read_event_batch
+from daskhoals.model.fitted_model import ITEM_CACHES, FittedModel
+from daskhoals.model.inputs import as_column, as_frame, as_ids, collect_columns, is_table
+from daskhoals.model.type_aliases import ContextSpec, IdArray, Ids, Records, Table
+from daskhoals.model.updates import extend_history
+from daskhoals.model.user_data import UserData
 from daskhoals.serving.filters import Filters
-from daskhoals.serving.inputs import as_column, as_frame, as_ids, collect_columns, is_table
-from daskhoals.serving.model import ITEM_CACHES, FittedModel
 from daskhoals.serving.recommend import recommend_for_codes
-from daskhoals.serving.scoring import UserData
 from daskhoals.serving.session import Columns, read_session
-from daskhoals.serving.type_aliases import ContextSpec, IdArray, Ids, Records, Table
 
 # The placeholder ID for events without a user column. It never appears in a result.
 ANONYMOUS_USER_ID = "(visitor)"
@@ -39,7 +41,7 @@ def recommend_from(
     join: bool,
 ) -> pd.DataFrame:
     """Solve user factors from `events`, and return the top `n` items for those users."""
-    name = model.schema.user
+    name, model = model.schema.user, model.for_sessions
     table = _to_event_table(model, events)
     session = read_session(model, table, join) if isinstance(table, pd.DataFrame | dict) else None
     if session is not None:
@@ -99,13 +101,13 @@ def _order_by_row(model: FittedModel, batch: EventBatch, table: pd.DataFrame) ->
     """Give the cells of a `table` without times the times of their rows, as `read_session` does."""
     if not model.scores_need_cells:
         return batch
-    frame, cells, modes = as_frame(model, table, "events", []), batch.cells, model.dims[:2]
+    frame, cells, modes = as_frame(model, table, "events", []), batch.events, model.dims[:2]
     users, items = (Vocabulary(batch.tensor.labels[mode]).get_codes(frame[mode]) for mode in modes)
     steps = pd.Series(users).groupby(users).cumcount() + 1
     last_steps = steps.groupby(users << 32 | items).max()
     keys = cells.compute_row_indices().astype(np.int64) << 32 | cells.items
     times = cells.times + last_steps.reindex(keys, fill_value=0).to_numpy()
-    return batch._replace(cells=cells._replace(times=times))
+    return batch._replace(events=cells._replace(times=times))
 
 
 def _to_event_table(
@@ -132,16 +134,13 @@ def _build_cells(model: FittedModel, batch: EventBatch, join: bool) -> tuple[Fit
     items = model.item_ids.get_codes(labels[model.schema.item])
     items = np.where(model.known_items[items], items, -1)
     model, combinations = _map_combinations(model, batch.tensor)
-    sources = [(batch.cells, IndexMapping([user_codes, items], combinations))]
-    if join and model.cells is not None:
+    mapping = IndexMapping([user_codes, items], combinations)
+    events, history = recode_cells([(batch.events, mapping)], len(user_codes)), None
+    if join and model.keeps_history:
         known_users, codes = model.get_users(labels[model.schema.user].array)
         assert known_users.cells is not None
-        history = take_users(known_users.cells, codes)
-        identity_mapping = IndexMapping(
-            [user_codes, np.arange(model.n_items)], np.arange(len(model.combinations))
-        )
-        sources.append((batch.apply_decay(history), identity_mapping))
-    return model, merge_cells(sources, len(user_codes))
+        history = batch.apply_decay(take_users(known_users.cells, codes))
+    return model, extend_history(model, history, events)
 
 
 def _map_combinations(model: FittedModel, tensor: Tensor) -> tuple[FittedModel, np.ndarray]:
@@ -154,15 +153,15 @@ def _map_combinations(model: FittedModel, tensor: Tensor) -> tuple[FittedModel, 
         levels[:, axis] = np.where(codes < 0, contexts.level_fractions[axis].argmax(), codes)
 
     if len(new_combinations := np.unique(levels[contexts.find_combinations(levels) < 0], axis=0)):
-        popularity = model.popularity
+        count = len(model.combinations) + len(new_combinations)
+        codes = np.arange(len(model.combinations), dtype=np.int32)
+        popularity = model.popularity.take_rows(invert_codes(codes, count))
         model = replace(
             model,
             combinations=np.r_[model.combinations, new_combinations],
             combination_counts=np.pad(model.combination_counts, (0, len(new_combinations))),
-            stored_popularity=popularity._replace(
-                indptr=np.pad(popularity.indptr, (0, len(new_combinations)), "edge")
-            ),
-        ).reuse_caches(model, "users", "user_ids", *ITEM_CACHES)
+            items=replace(model.items, popularity=popularity),
+        ).reuse_caches(model, *ITEM_CACHES)
     combination_codes = np.full(len(used), -1)
     combination_codes[used] = model.contexts.find_combinations(levels)
     return model, combination_codes
@@ -171,10 +170,12 @@ def _map_combinations(model: FittedModel, tensor: Tensor) -> tuple[FittedModel, 
 def _solve_users(model: FittedModel, cells: Cells, ids: IdArray | None) -> UserData:
     """Solve the factor rows and biases of the users in `cells`, with all other factors fixed."""
     rows, biases = np.zeros((cells.n_users, 0), np.float32), None
-    if model.is_personalized:
+    if model.has_factors:
         rows, biases = model.fold_in.solve_users(cells)
-    users = model.make_users(rows, biases, cells.indptr[1:] - cells.indptr[:-1], cells)
-    if model.user_regression and model.user_features and ids is not None:
-        features = model.user_features.take_rows(model.user_ids.get_codes(ids))
-        borrow_from_attributes(users, features, model.user_regression)
+    users = model.mark_cold_users(
+        UserData(rows, biases, cells.indptr[1:] - cells.indptr[:-1], cells)
+    )
+    if model.user_regression and ids is not None:
+        features = model.user_store.gather_features(model.user_store.get_keys(ids))
+        shrink_users(users, features, model.user_regression, np.arange(cells.n_users))
     return users

@@ -20,15 +20,14 @@ from daskhoals.kernels.list_selection import (
     extend_lists,
     mask_selectable_items,
 )
-from daskhoals.kernels.mips_index import compute_row_norms
+from daskhoals.kernels.mips_index import compute_row_norms, invert_norms
 from daskhoals.kernels.top_k import allocate_heaps
-from daskhoals.ranking.signals import invert_norms
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.type_aliases import BoostSpec, LimitSpec
 from daskhoals.serving.attributes import get_attribute
 from daskhoals.serving.boosts import Boosts, RankedOutliers, parse_boost
-from daskhoals.serving.model import FittedModel
 from daskhoals.serving.sampling import Sampling
 from daskhoals.serving.searches import PairSearch
-from daskhoals.serving.type_aliases import BoostSpec, LimitSpec
 from daskhoals.validation import check_integer, check_number, reject_argument
 
 # Relevance falls from 1 to 0 between the best score and the score at this rank, so `diversity`
@@ -229,11 +228,7 @@ def _get_group_limits(model: FittedModel, max_per: Mapping[str, int]) -> GroupLi
 def _get_unit_vectors(model: FittedModel) -> np.ndarray:
     """Return the cached item factor, or else vectors from the history, with rows of norm 1 or 0."""
     if "unit_vectors" not in model.cache:
-        vectors = (
-            model.decomposition.items
-            if model.is_personalized
-            else _embed_history(model.to_compact_model())
-        )
+        vectors = model.items.factor.array if model.has_factors else _embed_history(model)
         model.cache["unit_vectors"] = vectors * invert_norms(compute_row_norms(vectors))[:, None]
     return model.cache["unit_vectors"]
 

@@ -4,12 +4,13 @@ import numpy as np
 import pandas as pd
 
 from daskhoals.kernels.item_lists import take_users
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import as_column, as_frame, as_ids, is_table
+from daskhoals.model.prediction import predict_pairs
+from daskhoals.model.type_aliases import ContextSpec, ExcludeSpec, IdArray, Ids, Table
+from daskhoals.model.user_data import UserData
 from daskhoals.serving.filters import Filters
-from daskhoals.serving.inputs import as_column, as_frame, as_ids, is_table
-from daskhoals.serving.model import FittedModel
 from daskhoals.serving.results import build_result_frame
-from daskhoals.serving.scoring import UserData
-from daskhoals.serving.type_aliases import ContextSpec, ExcludeSpec, IdArray, Ids, Table
 from daskhoals.validation import check_integer
 
 
@@ -19,7 +20,9 @@ def predict(model: FittedModel, frame: Table, context: ContextSpec) -> pd.Series
     pairs = as_frame(model, frame, "The frame", model.dims[:2])
     user_data, users = model.get_users(pairs[model.schema.user])
     items = model.item_ids.get_codes(pairs[model.schema.item])
-    scores = model.predict(users, items, model.contexts.encode_rows(pairs), default, user_data)
+    scores = predict_pairs(
+        model, user_data, users, items, model.contexts.encode_rows(pairs), default
+    )
     return pd.Series(scores, pairs.index, name="score")
 
 
@@ -57,7 +60,7 @@ def recommend(
 def check_exclusion_history(model: FittedModel, exclude: ExcludeSpec) -> None:
     """Raise ``InputError`` if `exclude` requires a history that the model did not store."""
     if exclude is not None:
-        model.require_history("Filtering by seen items", ", or pass exclude=None and only=None")
+        model.check_history("Filtering by seen items", ", or pass exclude=None and only=None")
 
 
 def recommend_for_codes(

@@ -14,14 +14,14 @@ from scipy.sparse import csr_array
 from daskhoals.kernels.block_construction import filter_cells
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import expand_indptr, split_rows
+from daskhoals.kernels.histories import Histories, mask_interactions
 from daskhoals.kernels.related_items import PairSource, select_related_items
 from daskhoals.kernels.top_k import allocate_heaps
-from daskhoals.ranking.cooccurrence import OccurrenceIndex
-from daskhoals.ranking.histories import Histories, mask_interactions
-from daskhoals.serving.inputs import get_known_codes
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.cooccurrence import OccurrenceIndex
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import get_known_codes
+from daskhoals.model.type_aliases import ContextSpec, Ids
 from daskhoals.serving.results import build_result_frame
-from daskhoals.serving.type_aliases import ContextSpec, Ids
 from daskhoals.validation import check_integer
 
 # Two events this far apart count half, and a basket spans this time.

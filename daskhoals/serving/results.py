@@ -8,7 +8,7 @@ import pandas as pd
 from pandas.api.extensions import ExtensionArray
 from pandas.api.internals import create_dataframe_from_blocks
 
-from daskhoals.serving.type_aliases import IdArray
+from daskhoals.model.type_aliases import IdArray
 
 
 def to_frame(

@@ -12,14 +12,15 @@ from daskhoals.execution.scheduler import get_local_thread_count
 from daskhoals.kernels.csr import CsrMatrix, build_empty_matrix, join_columns, mark_run_boundaries
 from daskhoals.kernels.item_lists import get_seen_items
 from daskhoals.kernels.mips_index import MipsIndex
+from daskhoals.model.contexts import Context
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.scoring import Scorer
+from daskhoals.model.type_aliases import ExcludeSpec
+from daskhoals.model.user_data import UserData
 from daskhoals.serving.boosts import RankedOutliers
-from daskhoals.serving.contexts import Context
 from daskhoals.serving.list_rules import MAX_SEARCH_SIZE, ListRules
-from daskhoals.serving.model import FittedModel
 from daskhoals.serving.sampling import hash_ids
-from daskhoals.serving.scoring import Scorer, UserData
 from daskhoals.serving.searches import CatalogSearch, PairSearch
-from daskhoals.serving.type_aliases import ExcludeSpec
 
 # The maximum number of users in one search, which bounds the size of its temporary arrays.
 MAX_USERS_PER_CHUNK = 3072
@@ -87,17 +88,17 @@ class Ranker(NamedTuple):
     ) -> Ranker:
         """Build a ranker for the items in the mask `allowed`.
 
-        If `cold` is False, the ranker must not be used for unknown users.
+        If `cold` is False, the ranker must not be used for cold users.
         """
         warm_scorers = [
             model.get_scorer(scored_context)
             for scored_context in (context, *(floor.context for floor in floors))
         ]
         cold_scorers = []
-        if cold or model.users.has_preference is not None:
+        if cold:
             cold_scorers = [model.get_scorer(floor.context, "cold") for floor in floors]
             cold_scorers.insert(0, model.get_scorer(context, "popularity"))
-        if not model.is_personalized and model.reranker is None:
+        if model.is_popularity_model:
             warm_scorers[1:] = [model.get_scorer(floor.context, "cold") for floor in floors]
         return cls(
             model.mips_index,

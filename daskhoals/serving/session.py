@@ -27,17 +27,15 @@ from daskhoals.data.timestamps import (
 )
 from daskhoals.kernels.block_construction import (
     NO_TIME,
-    concatenate_blocks,
     filter_cells,
-    merge_repeated_cells,
-    take_array_rows,
 )
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.item_lists import take_users
-from daskhoals.serving.event_batch import apply_session_clock, decay_cells, get_latest_time
-from daskhoals.serving.inputs import as_column
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.type_aliases import IdArray
+from daskhoals.model.event_batch import apply_session_clock, decay_cells, get_latest_time
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import as_column
+from daskhoals.model.type_aliases import IdArray
+from daskhoals.model.updates import extend_history, sort_user_events
 
 # The loops of this reader take about 3 microseconds per event, so beyond this many events the
 # general reader is as fast.
@@ -92,12 +90,12 @@ def read_session(model: FittedModel, table: pd.DataFrame | Columns, join: bool) 
     events, decay_factor = _apply_clock(model, events)
     if not (is_known := model.known_items[items] & (items >= 0)).all():
         events = filter_cells(events, is_known)
-    if join and user is not None and model.cells is not None:
+    history = None
+    if join and user is not None and model.keeps_history:
         users, codes = model.get_users([user])
         assert users.cells is not None
         history = decay_cells(take_users(users.cells, codes), decay_factor)
-        events = concatenate_blocks([events, history])
-    return Session(user, _merge_events(events))
+    return Session(user, extend_history(model, history, sort_user_events(events)))
 
 
 @lru_cache
@@ -112,6 +110,8 @@ def _has_exact_columns(schema: Schema, names: tuple[Hashable, ...]) -> bool:
         len(set(names)) == len(names)
         and all(name in names for name in required)
         and all(name in names for name in optional if has_column(names, name))
+        # An optional field of a nested column needs the general reader.
+        and all(name in names or name.partition(".")[0] not in names for name in optional if name)
     )
 
 
@@ -181,10 +181,3 @@ def _apply_clock(model: FittedModel, events: Cells) -> tuple[Cells, float]:
         steps = np.array([last_rows[item] + 1 for item in items]) * model.scores_need_cells
         return events._replace(times=get_latest_time(model.time_range) + steps), 1.0
     return apply_session_clock(model, events)
-
-
-def _merge_events(events: Cells) -> Cells:
-    """Sort all entries of `events` as those of one user, and merge the duplicates."""
-    order = np.lexsort((events.items, events.contexts))
-    arrays = take_array_rows(events.entry_arrays, order)
-    return merge_repeated_cells(Cells(0, np.array([0, len(order)]), *arrays))

@@ -6,8 +6,8 @@ them is near 1 whatever the items are.
 
 import numpy as np
 
-from daskhoals.ranking.cooccurrence import WHOLE_HISTORY, compute_rows
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.cooccurrence import WHOLE_HISTORY, compute_rows
+from daskhoals.model.fitted_model import FittedModel
 from daskhoals.serving.related import get_pair_index
 
 # The constants were chosen by the shares of neighbors in the query's category, and with few users.

@@ -12,12 +12,12 @@ from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.local_executor import LocalExecutor
 from daskhoals.kernels.mips_index import compute_row_norms
 from daskhoals.kernels.top_k import find_top_k_in_scores
-from daskhoals.serving.inputs import build_id_mask, get_known_codes
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.inputs import build_id_mask, get_known_codes
+from daskhoals.model.type_aliases import IdArray, Ids
 from daskhoals.serving.results import build_result_frame
 from daskhoals.serving.retrieval import MAX_SCORE_MATRIX_SIZE
 from daskhoals.serving.shrinkage import CosineShrinkage
-from daskhoals.serving.type_aliases import IdArray, Ids
 from daskhoals.validation import check_choice, check_integer
 
 # Factor rows per partial Gram matrix. The partial results are summed in float64, which avoids a
@@ -80,7 +80,7 @@ def find_similar_levels(model: FittedModel, mode: str, levels: Ids | None, n: in
 
 
 def _require_factors(model: FittedModel) -> None:
-    if not model.is_personalized:
+    if not model.has_factors:
         raise InputError("This model has no factors to compare. Fit HOALS to find what is similar.")
 
 

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from daskhoals.data import Vocabulary
 from daskhoals.data.feature_types import VECTOR
-from daskhoals.kernels.item_lists import slice_users
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.user_store import UserStore
 from daskhoals.serving import related, similarity
 from daskhoals.serving.attributes import get_attribute
 from daskhoals.serving.list_rules import compile_selection
-from daskhoals.serving.model import FittedModel
-from daskhoals.serving.overlay.model import OverlayModel
-from daskhoals.serving.overlay.update import supports_overlay
 
 # A mode with more levels than this is not warmed level by level. Scorers of that many contexts
 # would evict each other from the cache, and a later one costs only a pass over the items.
@@ -31,7 +30,7 @@ def list_sample_contexts(model: FittedModel) -> Iterator[dict[str, Any] | None]:
     """Yield the default context, and each level of the logged modes that have few levels."""
     yield None
     for mode in model.schema.context:
-        levels = model.labels[mode]
+        levels = model.levels[mode]
         if mode not in model.schema.derived and len(levels) <= MAX_WARMED_LEVEL_COUNT:
             yield from ({mode: level} for level in levels.tolist())
 
@@ -47,23 +46,23 @@ def prepare_rules(model: FittedModel) -> None:
 
 def prepare_updates(model: FittedModel) -> None:
     """Make the passes over all users that a first update would, and mark `model` as warm."""
-    if supports_overlay(model):
-        OverlayModel.from_model(model)
+    if model.keeps_history:
+        _ = model.popularity, model.items.gram, model.user_store.with_gram(model.objective)
     model.cache["is_warm"] = True
 
 
 def prepare_item_neighbors(model: FittedModel, item: Hashable, is_required: bool) -> None:
     """Compile the kernels of the item neighbors, and build their indexes if small or required."""
-    if is_required or model.combination_counts.sum() <= MAX_INDEXED_CELL_COUNT:
-        model = model.to_compact_model()
-    elif isinstance(model, OverlayModel):
-        return  # The neighbors need the compacted model, which would copy all users.
-    elif model.cells is not None:
-        model = replace(model, cells=slice_users(model.cells, 0, 1)).reuse_caches(model, "item_ids")
-    if model.cells is not None:
+    if not (is_required or model.combination_counts.sum() <= MAX_INDEXED_CELL_COUNT):
+        store = model.user_store
+        ids = Vocabulary(store.first.new_ids.labels[:1])
+        model = replace(
+            model, user_store=UserStore.from_users(store.gather_users(np.zeros(1, int)), ids)
+        )
+    if model.keeps_history:
         for context in islice(list_sample_contexts(model), related.MAX_CACHED_INDEXES):
             related.find_related_items(model, [item], 1, context, None)
-    if model.is_personalized:
+    if model.has_factors:
         similarity.find_similar_items(model, [item], 1, None, shrink=True)
 
 
@@ -82,11 +81,9 @@ def make_sample_event(model: FittedModel) -> pd.DataFrame:
     """Return one event of a known user and item, with the columns of the training log."""
     schema = model.schema
     level_codes = model.combinations[model.combination_counts.argmax()]
-    labels, user_code = model.labels, 0
-    if isinstance(model, OverlayModel):
-        labels = labels | {schema.user: model.user_store.segments[0].new_ids.labels}
-    else:
-        user_code = int(model.user_counts.argmax())
+    first = model.user_store.first
+    labels = model.levels | {schema.user: first.new_ids.labels, schema.item: model.item_ids.labels}
+    user_code = int(first.users.counts.argmax())
     codes = user_code, model.item_counts.argmax(), *level_codes
     columns: dict[str, Any] = {
         mode: labels[mode][[code]]

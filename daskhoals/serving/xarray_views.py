@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from daskhoals.serving.model import FittedModel
+from daskhoals.model.fitted_model import FittedModel
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -5,9 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-
-import daskhoals as dh
-from daskhoals.automl.holdout import make_context_index, make_validation_split
 from daskhoals.automl.network_training import build_lists
 from daskhoals.automl.reranker import LinearWeights
 from daskhoals.automl.reranker_features import HISTORY_FEATURES
@@ -16,13 +13,16 @@ from daskhoals.automl.reranker_training import (
     create_empty_reranker,
     select_candidates,
 )
+from daskhoals.ranking.network import Network
+
+import daskhoals as dh
+from daskhoals.automl.holdout import make_context_index, make_validation_split
 from daskhoals.automl.scoring import (
     attach_reranker,
     compute_ranking_metrics,
     compute_top_lists,
     list_requests,
 )
-from daskhoals.ranking.network import Network
 from daskhoals.ranking.softmax import CandidateLists, fit_softmax
 
 BUY = {"action": "buy"}

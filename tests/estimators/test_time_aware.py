@@ -5,12 +5,12 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from daskhoals.ranking.training import PRIOR
+from daskhoals.ranking.trends import TrendClock
 
 import daskhoals as dh
 from daskhoals.data import small_tensors
 from daskhoals.ranking import periods
-from daskhoals.ranking.training import PRIOR
-from daskhoals.ranking.trends import TrendClock
 
 START = pd.Timestamp("2024-01-01", tz="UTC")
 USERS, ITEM_COUNT, BUY = list(range(12)), 120, {"action": "buy"}

@@ -12,7 +12,7 @@ from sklearn.metrics import mean_absolute_error, ndcg_score, roc_auc_score, root
 
 import daskhoals as dh
 from daskhoals.evaluation import full_ranking, pointwise_metrics, ranking_metrics
-from daskhoals.serving.scoring import CellAdjustment, RerankerTerms
+from daskhoals.model.scoring import CellAdjustment, RerankerTerms
 
 BUY = {"action": "buy"}
 

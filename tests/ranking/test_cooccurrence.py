@@ -6,8 +6,8 @@ import pytest
 from scipy.sparse import csr_array
 
 import daskhoals as dh
+from daskhoals.kernels.histories import MAX_HISTORY_LENGTH, count_later_cells, order_histories
 from daskhoals.ranking import cooccurrence
-from daskhoals.ranking.histories import MAX_HISTORY_LENGTH, count_later_cells, order_histories
 
 ITEM_COUNT = 25
 

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-
-from daskhoals.ranking.adam import MEAN_DECAY, VARIANCE_DECAY, Adam
 from daskhoals.ranking.network import (
     Network,
     PaddedLists,
@@ -12,6 +10,8 @@ from daskhoals.ranking.network import (
     compute_loss,
     fit_network,
 )
+
+from daskhoals.ranking.adam import MEAN_DECAY, VARIANCE_DECAY, Adam
 
 
 def create_lists(rng, list_count, compute_effect):

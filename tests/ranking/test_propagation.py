@@ -6,7 +6,7 @@ from scipy.sparse import csr_array
 
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import CsrMatrix
-from daskhoals.ranking.propagation import ItemGraphs
+from daskhoals.kernels.propagation import ItemGraphs
 
 ITEM_COUNT, CHANNEL_GRAPHS = 40, [0, 0, 1]
 

@@ -5,14 +5,14 @@ import pytest
 from scipy.special import logsumexp
 
 from daskhoals.execution.deadline import set_deadline
-from daskhoals.ranking.histories import Histories
-from daskhoals.ranking.sequence_model import DECAY_RATES, NORM_OFFSET, build_windows
+from daskhoals.kernels.histories import Histories
 from daskhoals.ranking.sequence_training import (
     compute_gradients,
     initialize_sequence_model,
     sample_shard,
     train_sequence_model,
 )
+from daskhoals.signals.sequence_model import DECAY_RATES, NORM_OFFSET, build_windows
 
 ITEM_COUNT, LENGTH = 30, 8
 

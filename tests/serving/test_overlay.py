@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pandas as pd
 import pytest
+from daskhoals.serving.overlay import update, user_store
+from daskhoals.serving.overlay.model import OverlayModel
 
 import daskhoals as dh
 from daskhoals.kernels.csr import CsrMatrix
@@ -16,8 +18,6 @@ from daskhoals.kernels.mips_index import build_mips_index
 from daskhoals.kernels.patched_index import PatchedIndex
 from daskhoals.kernels.patched_rows import PatchedRows
 from daskhoals.serving import popularity, warm_up
-from daskhoals.serving.overlay import update, user_store
-from daskhoals.serving.overlay.model import OverlayModel
 
 CASES = {
     "matrix": (dh.HOALS(rank=6, n_iter=3), {}),
@@ -57,7 +57,7 @@ def make_log(text_ids=False):
 
 def assert_same_results(model, other, events):
     users, items = events["user"].unique().tolist(), events["item"].unique().tolist()
-    context = {"action": "buy"} if "action" in model._serving_model.dims else None
+    context = {"action": "buy"} if "action" in model._model.dims else None
     requests = [
         lambda m: m.recommend([*users, 4, 123456], n=8, context=context),
         lambda m: m.recommend(users[0], n=500, exclude=None),
@@ -86,13 +86,13 @@ def test_an_overlay_equals_a_rebuild(case, monkeypatch):
     rebuilt = copy.copy(model)
     for index, batch in enumerate(batches):
         model.update(batch)
-        assert isinstance(model._serving_model, OverlayModel)
+        assert isinstance(model._model, OverlayModel)
         with monkeypatch.context() as patch:
             patch.setattr(update, "MIN_OVERLAY_CELL_COUNT", np.inf)
             rebuilt.update(batch)
         if index in (1, 5):
             compacted = pickle.loads(pickle.dumps(model))
-            assert not isinstance(compacted._serving_model, OverlayModel)
+            assert not isinstance(compacted._model, OverlayModel)
             assert_same_results(model, compacted, batch)
 
     actual, expected = model.model_, dh.from_dataframe(pd.concat([log, *batches]), **options)
@@ -118,7 +118,7 @@ def test_requests_after_an_update_do_not_copy_the_users(model_and_batches, tmp_p
     model = dh.load(tmp_path / "model.zip", mmap=True).warm_up()
     mapped = model.model_.decomposition
     model.update(batches[0]).warm_up().explain(0, 2)
-    overlay = model._serving_model
+    overlay = model._model
     assert "_compacted" not in vars(overlay)
     assert overlay.user_store.segments[0].users.rows is mapped.users
     assert overlay.item_rows.base is mapped.items
@@ -169,7 +169,7 @@ def test_a_new_id_type_or_level_keeps_earlier_updates(model_and_batches, change)
 def test_forget_erases_a_user_of_the_overlay(model_and_batches):
     model, batches = model_and_batches
     model.update(batches[0].assign(user=7)).forget(7)
-    assert not isinstance(model._serving_model, OverlayModel)
+    assert not isinstance(model._model, OverlayModel)
     assert 7 not in model.model_.labels["user"]
 
 
@@ -178,7 +178,7 @@ def test_item_attributes_change_without_a_compaction(model_and_batches):
     stock = pd.DataFrame({"item": np.arange(0, 240, 2), "in_stock": True})
     model = dh.MostPopular().fit(dh.from_dataframe(make_log()[0]).with_features(items=stock))
     model.update(batches[0], item_features=pd.DataFrame({"item": [3, 4], "in_stock": False}))
-    assert isinstance(model._serving_model, OverlayModel)
+    assert isinstance(model._model, OverlayModel)
     assert model.recommend(-1, where={"in_stock": False})["item"].tolist() == [4]
 
 

@@ -15,7 +15,7 @@ from helpers.reference_scores import (
     mask_pairs,
 )
 
-from daskhoals.serving.scoring import CellAdjustment, RerankerTerms
+from daskhoals.model.scoring import CellAdjustment, RerankerTerms
 
 LOG = make_events()
 BUY, MIX = {"action": "buy"}, {"action": {"buy": 1, "view": -0.6}}

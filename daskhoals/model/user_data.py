@@ -1,0 +1,101 @@
+"""What a model knows about some users."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskhoals.kernels.block_construction import concatenate_blocks
+from daskhoals.kernels.cells import Cells
+from daskhoals.kernels.item_lists import slice_users, take_users
+
+# A user with this many cells is halfway between a light and a heavy user.
+MEDIUM_CELL_COUNT = 10
+
+
+class UserData(NamedTuple):
+    """The factor rows, biases and history of some users. An optional field is None if absent.
+
+    Attributes
+    ----------
+    rows, biases
+        The users' part of the decomposition.
+    counts
+        The number of cells of each user.
+    cells
+        The history.
+    recent_vectors
+        What the recency signal needs from the history, in a model that keeps none.
+    has_preference
+        False for a user without positive feedback, such as one with only a refund, and True for a
+        user without cells whose row is predicted from attributes. It defaults to ``counts > 0``.
+        The other users are cold, and receive the most popular items.
+    """
+
+    rows: np.ndarray
+    biases: np.ndarray | None
+    counts: np.ndarray
+    cells: Cells | None = None
+    recent_vectors: np.ndarray | None = None
+    has_preference: np.ndarray | None = None
+
+    @classmethod
+    def from_parts(cls, parts: Sequence[UserData]) -> UserData:
+        """Return the users of all `parts`, in order."""
+
+        def concatenate_field(values: Any) -> Any:
+            concatenate = concatenate_blocks if isinstance(values[0], Cells) else np.concatenate
+            return None if values[0] is None else concatenate(values)
+
+        return cls(*map(concatenate_field, zip(*parts)))
+
+    @property
+    def has_interactions(self) -> np.ndarray:
+        """Boolean mask of the users with cells."""
+        return self.counts > 0
+
+    @property
+    def is_personalized(self) -> np.ndarray:
+        """Boolean mask of the users who receive personalized scores."""
+        return self.has_interactions if self.has_preference is None else self.has_preference
+
+    def is_cold(self, codes: np.ndarray) -> np.ndarray:
+        """Return a mask of the `codes` that are unknown (-1) or belong to cold users."""
+        return (codes < 0) | ~self.is_personalized[codes] if len(self.counts) else codes < 0
+
+    def has_positive_feedback(self, codes: np.ndarray) -> np.ndarray:
+        """Return a mask of the `codes` whose scores come from their events, not from attributes."""
+        is_known = ~self.is_cold(codes)
+        return is_known & (self.counts[codes] > 0) if is_known.any() else is_known
+
+    def compute_activities(self) -> np.ndarray:
+        """Return a column from 0 (light user) to 1 (heavy user). It is 0.5 without cells."""
+        counts = np.where(self.counts > 0, self.counts, MEDIUM_CELL_COUNT).astype(np.float32)
+        return (counts / (counts + MEDIUM_CELL_COUNT))[:, None]
+
+    def take_users(self, codes: np.ndarray) -> UserData:
+        """Return a copy of the users `codes`. The code -1 gives a user without data."""
+        is_missing = codes < 0
+        has_missing = is_missing.any()
+
+        def take_field(values: Any) -> Any:
+            if values is None or isinstance(values, Cells):
+                return values and take_users(values, codes)
+            if not len(values):
+                return np.zeros((len(codes), *values.shape[1:]), values.dtype)
+            values = values.take(codes, axis=0)
+            if has_missing:
+                values[is_missing] = 0
+            return values
+
+        return UserData(*map(take_field, self))
+
+    def slice_range(self, start: int, stop: int) -> UserData:
+        """Return a range of users, renumbered from 0, without copying their rows or cells."""
+
+        def slice_field(values: Any) -> Any:
+            if isinstance(values, Cells):
+                return slice_users(values, start, stop)
+            return None if values is None else values[start:stop]
+
+        return UserData(*map(slice_field, self))

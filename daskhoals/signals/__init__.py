@@ -1,0 +1,1 @@
+"""The addends of a score, one in each module. ``registry`` lists them for the model file."""
