@@ -4,6 +4,7 @@ The constants are empirical defaults. No function here fits a model.
 """
 
 import math
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.decomposition import Decomposition
 from daskhoals.kernels.objective import Objective
 from daskhoals.kernels.simd import LANES
+from daskhoals.kernels.unfoldings import sum_by_pair
 
 # The maximum rank of the default method on implicit feedback, whose penalty removes unneeded
 # components.
@@ -24,9 +26,9 @@ MAX_RANK_WITHOUT_BIASES = 8
 # Limits of entries * rank (time) and of (users + items) * rank (1 GiB of factors). Beyond either,
 # the rank falls toward MAX_STANDARD_RANK.
 MAX_ENTRY_RANK_PRODUCT, MAX_FACTOR_ELEMENT_COUNT = 4 * 10**9, 2**28
-# The default method's maximum number of factor elements per entry. Sparse logs cannot determine
+# The default method's maximum number of factor elements per pair. Sparse logs cannot determine
 # more: on validation splits, a higher rank gained at most 2% of NDCG, which is within the noise.
-MAX_FACTOR_ELEMENTS_PER_ENTRY = 80
+MAX_FACTOR_ELEMENTS_PER_PAIR = 80
 # alpha is ALPHA_SCALE / sqrt(density), clipped so that extreme densities give a usable confidence.
 ALPHA_SCALE, ALPHA_RANGE = 1.8, (1.0, 64.0)
 # The constants of `compute_short_history_multiplier`, from validation splits of 17 logs. The scale
@@ -36,8 +38,6 @@ SHORT_HISTORY_SCALE, LONG_HISTORY_LENGTH = 0.7, 16
 # balance="auto" weights a level by its frequency to the power -AUTO_BALANCE, up to this multiple of
 # the most frequent level's weight. Larger multiples overfit the rare level's entries.
 AUTO_BALANCE, MAX_LEVEL_WEIGHT_RATIO = 0.5, 3.0
-# A level with this many entries gets half of that increase. One with a few gets almost none.
-LEVEL_WEIGHT_DAMPING = 200
 # The regularization per unit of alpha. It differs by method, because each divides a user's entries
 # over a different number of missing ones.
 REGULARIZATION_PER_ALPHA = {"auto": 0.75, "parallel": 1.3, "direct": 0.3, "slices": 0.3}
@@ -48,6 +48,22 @@ REGULARIZATION_WITHOUT_BIASES = 1.0
 # A histogram bin is a float32 shifted by this many bits, which keeps three bits of its mantissa.
 HISTOGRAM_BIT_SHIFT = 20
 
+_pair_counts: WeakKeyDictionary[Tensor, tuple[np.ndarray, np.ndarray]] = WeakKeyDictionary()
+
+
+def count_pairs(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Return the number of (user, item) pairs of each user and of each item.
+
+    The default method derives its parameters from these, because a view, a cart and a purchase of
+    one item relate no more items to each other than the view alone.
+    """
+    if len(tensor.combinations) == 1:
+        return tensor.user_counts, tensor.item_counts
+    if tensor not in _pair_counts:
+        users, items = zip(*tensor.map_blocks(_count_block_pairs, tensor.shape[1]))
+        _pair_counts[tensor] = np.concatenate(users), np.sum(items, axis=0)
+    return _pair_counts[tensor]
+
 
 def choose_factor_rank(tensor: Tensor, implicit: bool, is_hierarchical: bool) -> int:
     """Return the user and item rank: a multiple of ``LANES``, unless it is smaller."""
@@ -57,7 +73,8 @@ def choose_factor_rank(tensor: Tensor, implicit: bool, is_hierarchical: bool) ->
         rank_limit = min(
             MAX_ENTRY_RANK_PRODUCT // tensor.nnz, MAX_FACTOR_ELEMENT_COUNT // sum(tensor.shape[:2])
         )
-        supported_rank = MAX_FACTOR_ELEMENTS_PER_ENTRY * tensor.nnz // int(sum(active_counts))
+        pair_count = int(count_pairs(tensor)[0].sum())
+        supported_rank = MAX_FACTOR_ELEMENTS_PER_PAIR * pair_count // int(sum(active_counts))
         max_rank = min(max(rank_limit, max_rank), supported_rank, MAX_RANK)
     rank = min(max(int(min(active_counts)) // 3, 4), max_rank)
     return rank if rank < LANES else rank - rank % LANES
@@ -83,11 +100,14 @@ def choose_alpha(tensor: Tensor, method: str) -> float:
 
     For the default ``method``, it also grows as the users' histories get shorter.
     """
-    counts = tensor.item_counts.astype(float)
-    density = counts @ counts / tensor.nnz / np.count_nonzero(tensor.user_counts)
+    user_counts, item_counts = tensor.user_counts, tensor.item_counts
+    if method == "auto":
+        user_counts, item_counts = count_pairs(tensor)
+    counts = item_counts.astype(float)
+    density = counts @ counts / counts.sum() / np.count_nonzero(user_counts)
     alpha = float(np.clip(ALPHA_SCALE / math.sqrt(density), *ALPHA_RANGE))
     if method == "auto":
-        alpha *= compute_short_history_multiplier(tensor.user_counts)
+        alpha *= compute_short_history_multiplier(user_counts)
     return alpha
 
 
@@ -110,6 +130,8 @@ def choose_implicit_regularization(
 ) -> float:
     """Return the regularization of ``method`` for implicit feedback."""
     ratio = REGULARIZATION_PER_ALPHA[method if len(tensor.dims) > 2 else "auto"]
+    if method == "auto":  # A row's penalty counts entries, but only pairs add to its confidence.
+        ratio *= (int(count_pairs(tensor)[0].sum()) / tensor.nnz) ** exponent
     return rescale_regularization(ratio * max(alpha, 1), tensor, exponent)
 
 
@@ -140,9 +162,12 @@ def compute_value_std(tensor: Tensor) -> float:
     return math.sqrt(max(mean_square - mean**2, 0))
 
 
-def estimate_upper_quartile(tensor: Tensor) -> float:
-    """Estimate the upper quartile of the nonzero absolute values from a logarithmic histogram."""
-    counts = np.sum(tensor.map_blocks(_compute_histogram), axis=0)[1:].cumsum()
+def estimate_upper_quartile(tensor: Tensor, per_pair: bool = False) -> float:
+    """Estimate the upper quartile of the nonzero absolute values from a logarithmic histogram.
+
+    With ``per_pair``, the values of each (user, item) pair are summed first.
+    """
+    counts = np.sum(tensor.map_blocks(_compute_histogram, per_pair), axis=0)[1:].cumsum()
     if not counts[-1]:
         return 1.0
     return float(
@@ -155,14 +180,15 @@ def compute_inverse_frequency_weights(
 ) -> tuple[tuple[float, ...], ...]:
     """Return level weights proportional to ``count**-balance`` that average 1 over the entries.
 
-    A ``balance`` of None means ``"auto"``, which limits the weights of rare levels.
+    A ``balance`` of None means ``"auto"``, which limits the weights of rare levels. A level with
+    one entry per item gets half of its increase, because sparser entries would be overfitted.
     """
-    level_weights = []
+    level_weights, item_count = [], np.count_nonzero(tensor.item_counts)
     for counts in count_by_level(tensor.combinations, tensor.combination_counts, tensor.shape[2:]):
         if balance is None:
             ratios = (counts.max() / np.maximum(counts, 1)) ** AUTO_BALANCE
             increases = np.minimum(ratios, MAX_LEVEL_WEIGHT_RATIO) - 1
-            weights = 1 + increases * counts / (counts + LEVEL_WEIGHT_DAMPING)
+            weights = 1 + increases * (counts / np.hypot(counts, item_count)) ** 2
         else:
             weights = np.maximum(counts, 1) ** -balance
         level_weights.append(tuple((weights * counts.sum() / (weights @ counts)).tolist()))
@@ -174,6 +200,17 @@ def _sum_values_and_squares(cells: Cells) -> tuple[float, float]:
     return values.sum(), values @ values
 
 
-def _compute_histogram(cells: Cells) -> np.ndarray:
-    bins = np.abs(cells.values).view(np.int32) >> HISTOGRAM_BIT_SHIFT
-    return np.bincount(bins, minlength=2 ** (31 - HISTOGRAM_BIT_SHIFT))
+def _count_block_pairs(cells: Cells, item_count: int) -> tuple[np.ndarray, np.ndarray]:
+    fractions = 1 / sum_by_pair(cells, np.ones_like(cells.values))
+    users = np.bincount(cells.compute_row_indices(), fractions, cells.n_users)
+    items = np.bincount(cells.items, fractions, item_count)
+    return users.round().astype(np.int64), items.round().astype(np.int64)
+
+
+def _compute_histogram(cells: Cells, per_pair: bool) -> np.ndarray:
+    magnitudes, weights = np.abs(cells.values), None
+    if per_pair:
+        weights = 1 / sum_by_pair(cells, np.ones_like(magnitudes))
+        magnitudes = sum_by_pair(cells, magnitudes)
+    bins = magnitudes.view(np.int32) >> HISTOGRAM_BIT_SHIFT
+    return np.bincount(bins, weights, 2 ** (31 - HISTOGRAM_BIT_SHIFT)).round()

@@ -37,8 +37,9 @@ from daskhoals.execution.task_graph import (
 
 # The fraction of the sweeps that fit the deviations. It is small, as those sweeps cost the most.
 CONTEXT_SWEEP_FRACTION = 0.125
-# The core's penalty relative to the mean curvature, per unit of shrinkage. It is empirical.
-CORE_SHRINKAGE_SCALE = 0.5
+# The core's penalty relative to the mean curvature, per unit of shrinkage. Preferences without a
+# strong interaction need more, because the factors have already fitted their noise.
+CORE_SHRINKAGE_SCALE, PREFERENCE_SHRINKAGE_SCALE = 0.5, 1.0
 # An interaction that explains more than this fraction of the variance skips plain ALS.
 STRONG_INTERACTION_THRESHOLD = 0.15
 # The interaction test samples a tenth of the entries, within these bounds. The lower gives it
@@ -60,7 +61,11 @@ def plan_hierarchical(
     rng, tensor, weights = np.random.default_rng(seed), updates.tensor, updates.level_weights
     shapes = list(zip(tensor.shape[2:], ranks[2:]))
     has_strong_interaction = measure_interaction(updates, blocks) > STRONG_INTERACTION_THRESHOLD
-    relative = CORE_SHRINKAGE_SCALE * shrinkage * (MIN_NOISE_RATIO if has_strong_interaction else 1)
+    relative = CORE_SHRINKAGE_SCALE * shrinkage
+    if has_strong_interaction:
+        relative *= MIN_NOISE_RATIO
+    elif tucker and updates.objective.has_preferences:
+        relative = PREFERENCE_SHRINKAGE_SCALE * shrinkage
     absolute = relative * noise_variance * ranks[0]
     # A diagonal M(c) cannot rotate components, so CP on implicit feedback must fit the contexts
     # from the first sweep.

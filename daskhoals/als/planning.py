@@ -181,12 +181,16 @@ def resolve_objective(
         penalty = auto_parameters.choose_implicit_regularization(
             tensor, alpha, exponent, config.method
         )
+    per_pair, log_scale = is_hierarchical and config.log_transform, 0.0
+    if config.log_transform:
+        log_scale = auto_parameters.estimate_upper_quartile(tensor, per_pair)
     return Objective(
         "shares" if is_hierarchical else "implicit",
         alpha,
         penalty,
         exponent,
-        log_scale=auto_parameters.estimate_upper_quartile(tensor) if config.log_transform else 0.0,
+        log_scale,
+        per_pair=per_pair,
         level_weights=auto_parameters.compute_inverse_frequency_weights(tensor, config.balance)
         if is_hierarchical
         else (),

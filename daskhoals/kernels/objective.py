@@ -43,8 +43,9 @@ class Objective(NamedTuple):
     bias_damping : tuple of float, default (0.0, 0.0)
         The L2 penalties of a user's bias and of an item's bias.
     per_pair : bool, default False
-        Whether a user's ratings of one item in several contexts have a total weight of 1. Such
-        ratings are strongly correlated.
+        Whether a user's entries of one item in several contexts count as one, because they are
+        strongly correlated. Ratings then have a total weight of 1. For preferences, `log_scale`
+        applies to the sum of the magnitudes, and the entries divide the result proportionally.
     prior : tuple of float, default ()
         A vector that is divided by ``sqrt(n)`` and added to each solved user row with ``n``
         observed entries. Empty for no prior.

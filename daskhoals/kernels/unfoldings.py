@@ -59,19 +59,24 @@ def apply_objective_weights(cells: Cells, objective: Objective, combinations: np
         weights = np.minimum(cells.weights, np.float32(1))
         if objective.has_preferences:
             values, weights = values * weights, None
-    if objective.log_scale and not (values == objective.log_scale).all() & (
-        objective.log_scale == 1
-    ):
-        log_values = np.log1p(np.abs(values) / np.float32(objective.log_scale)) / np.float32(
-            np.log(2)
-        )
-        values = np.copysign(log_values, values)
+    if objective.log_scale:
+        values = _transform_amounts(cells, values, objective)
     if objective.level_weights:
         weights = _compute_combination_weights(objective, combinations).take(cells.contexts)
-    if objective.per_pair:
+    if objective.per_pair and not objective.has_preferences:
         pair_weights = 1 / sum_by_pair(cells, np.ones_like(values))
         weights = pair_weights if weights is None else pair_weights * weights
     return cells._replace(values=values, weights=weights, times=None)
+
+
+def _transform_amounts(cells: Cells, values: np.ndarray, objective: Objective) -> np.ndarray:
+    """Return the logarithmic amounts that ``Objective.log_scale`` and ``per_pair`` define."""
+    magnitudes = np.abs(values)
+    totals = sum_by_pair(cells, magnitudes) if objective.per_pair else magnitudes
+    if objective.log_scale == 1 and (totals == 1).all():
+        return values
+    log_totals = np.log1p(totals / np.float32(objective.log_scale)) / np.float32(np.log(2))
+    return log_totals * (values / np.maximum(totals, np.finfo(np.float32).tiny))
 
 
 def sum_by_pair(cells: Cells, values: np.ndarray) -> np.ndarray:

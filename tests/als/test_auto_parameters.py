@@ -7,6 +7,7 @@ import pytest
 import daskhoals as dh
 from daskhoals.als import auto_parameters
 from daskhoals.als.hierarchical import _make_level_contrasts
+from daskhoals.kernels.unfoldings import apply_objective_weights
 
 
 def make_log(history_lengths, item_count=900):
@@ -15,8 +16,8 @@ def make_log(history_lengths, item_count=900):
     return pd.DataFrame({"user": users, "item": np.arange(len(users)) % item_count})
 
 
-def compute_level_weights(counts, balance):
-    events = make_log([sum(counts)], sum(counts))
+def compute_level_weights(counts, balance, item_count=200):
+    events = make_log([1] * sum(counts), item_count)
     events["action"] = np.repeat(np.arange(len(counts)), counts)
     tensor = dh.from_dataframe(events, context="action")
     return np.array(auto_parameters.compute_inverse_frequency_weights(tensor, balance)[0])
@@ -61,7 +62,38 @@ def test_automatic_level_weights_are_limited_and_average_one():
     counts = [40_000, 10_000, 1_800, 4]
     weights = compute_level_weights(counts, None)
     assert np.average(weights, weights=counts) == pytest.approx(1)
-    assert weights / weights[0] == pytest.approx([1, 1.98, 2.8, 1.04], abs=0.005)
+    assert weights / weights[0] == pytest.approx([1, 2, 3, 1], abs=0.03)
+
+
+def test_a_level_with_few_entries_per_item_gets_no_extra_weight():
+    assert compute_level_weights([9000, 1000], None, 10_000) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("npartitions", [1, 3])
+def test_a_context_mode_changes_neither_the_parameters_nor_the_confidence_of_a_pair(npartitions):
+    events = dh.shop_log(300, 3000, 6).compute()
+    tensor = dh.from_dataframe(events, context="action", npartitions=npartitions)
+
+    def describe_fit(tensor):
+        model = dh.HOALS(n_iter=1).fit(tensor)
+        objective = model.model_.objective
+        cells = apply_objective_weights(tensor.gather_cells(), objective, tensor.combinations)
+        amounts = pd.Series(cells.values).groupby([cells.compute_row_indices(), cells.items]).sum()
+        return model.rank_[0], model.alpha_, *amounts
+
+    assert describe_fit(tensor) == pytest.approx(describe_fit(tensor.flatten()), rel=1e-5)
+
+
+def test_actions_cost_no_hits_on_a_sparse_shop_log(shared_data):
+    events = pd.read_parquet(shared_data / "shops/rees46_electronics.parquet")
+    item_counts = events.drop_duplicates(["user", "item"]).user.value_counts().sort_index()
+    events = events[events.user.isin(item_counts.index[item_counts >= 5][:3000])]
+    train, test = dh.data.split_pairs(dh.from_dataframe(events, context="action"), 0.25)
+    with_actions, flattened = (
+        dh.evaluate(dh.HOALS().fit(tensor), test, exclude="all", unseen="skip")["recall"]
+        for tensor in (train, train.flatten())
+    )
+    assert with_actions > 0.98 * flattened
 
 
 def test_numeric_balance_is_not_limited():
