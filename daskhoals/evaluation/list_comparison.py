@@ -8,9 +8,9 @@ import pandas as pd
 from daskhoals.data.schema import find_columns
 from daskhoals.errors import InputError
 from daskhoals.evaluation.external_lists import check_scalar_ids
-from daskhoals.serving.filters import factorize_ids
 from daskhoals.model.inputs import convert_to_pandas
 from daskhoals.model.type_aliases import Table
+from daskhoals.serving.filters import factorize_ids
 
 
 def compare_lists(

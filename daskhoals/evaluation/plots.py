@@ -316,7 +316,7 @@ def _get_fitted_attribute(model: Recommender, attribute: str) -> Any:
     """Return `attribute` of `model`, which must be a fitted estimator with factors."""
     if not hasattr(model, "model_"):
         raise InputError(f"{model!r} is not a fitted estimator. Call its fit first.")
-    if not model.model_.is_personalized:
+    if not model.model_.has_factors:
         raise InputError(f"{model!r} has neither factors nor a loss. Plot a model such as HOALS.")
     return getattr(model, attribute)
 

@@ -71,7 +71,7 @@ def keep_warm(updated: FittedModel, previous: FittedModel) -> None:
     if updated is previous or "is_warm" not in previous.cache or not updated.item_counts.any():
         return
     prepare_updates(updated)
-    _ = updated.mips_index, updated.is_personalized and updated.fold_in.single_user_solver
+    _ = updated.mips_index, updated.has_factors and updated.fold_in.single_user_solver
     updated.get_users([COLD_USER_ID])
     updated.item_ids.get_code(COLD_USER_ID)
     updated.get_scorer(updated.contexts.average)

@@ -14,8 +14,8 @@ from sklearn.base import clone
 import daskhoals as dh
 from daskhoals.atomic_file import replace_atomically
 from daskhoals.automl import estimator
+from daskhoals.model import updates
 from daskhoals.persistence import zarr_store
-from daskhoals.serving import updates
 
 TIMEOUT = 30
 OVERLAP_SECONDS = 0.2  # For a second call to overtake the paused one, unless a lock stops it.

@@ -59,9 +59,7 @@ def get_score_matrix(model, users=USERS):
 
 def predicts_ranking_scores(model):
     """MostPopular ranks by popularity, but predicts a rating."""
-    return (
-        model.model_.is_personalized or model.model_.reranker or not model.model_.predicts_ratings
-    )
+    return not (model.model_.is_popularity_model and model.model_.predicts_ratings)
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS.values(), ids=ESTIMATORS)
@@ -88,7 +86,7 @@ def test_inference_works_without_context_modes(name):
 
 
 def test_a_clone_is_unfitted_and_fits_to_the_same_model(model, tensor):
-    if model.model_.trends:
+    if model.model_.schema.time:
         tensor = as_tensor(TIMED_LOG, time="time")
     cloned = clone(model)
     assert cloned.get_params() == model.get_params()
@@ -131,9 +129,10 @@ def test_every_call_gives_the_same_scores(model):
     audiences = model.likeliest_users(score_matrix.columns, 3, BUY, favor_active=False)
     assert_top_n(audiences, unseen.T, 3, "item", "user")
     product = model.query_vectors(context=BUY) @ model.item_vectors(BUY).T
-    # The vectors omit a reranker's adjustments of the seen items.
-    compared = mask_pairs(score_matrix, LOG) if model.model_.reranker else score_matrix
-    if not isinstance(model, dh.ItemKNN):  # It adjusts unseen items too.
+    sparse_signals = {signal.name for signal in model.model_.signals if signal.has_adjustments}
+    # The vectors omit the sparse terms. Those of the user's own items leave the others exact.
+    if sparse_signals <= {"history"} or isinstance(model, dh.UserHistory):
+        compared = mask_pairs(score_matrix, LOG) if sparse_signals else score_matrix
         np.testing.assert_allclose(product.where(compared.notna()), compared, atol=1e-4)
     if predicts_ranking_scores(model):
         np.testing.assert_allclose(model.predict(lists, BUY), lists["score"], atol=1e-4)
@@ -153,7 +152,7 @@ def test_contributions_sum_to_the_score(model, user):
     score = model.predict(pd.DataFrame({"user": [user], "item": ["i005"]}), context)[0]
     assert explanation["contribution"].sum() == pytest.approx(score, abs=1e-4)
     assert "rest" not in set(explanation["source"])
-    if model.model_.is_personalized:
+    if model.model_.has_factors:
         cell = ["item", "action", "device"]
         user_cells = LOG[LOG["user"] == user][cell].drop_duplicates().to_numpy().tolist()
         assert sorted(explanation.query("source == 'event'")[cell].to_numpy().tolist()) == sorted(

@@ -64,7 +64,7 @@ def test_rules_equal_brute_force_on_the_full_ranking(models, name):
     options = {"context": BUY}
     full_rankings = model.recommend(USERS, ITEM_COUNT, **options)
     for _ in range(25):
-        rules = draw_rules(rng, CATALOG, model.model_.is_personalized)
+        rules = draw_rules(rng, CATALOG, model.model_.has_factors)
         n = int(rng.choice([1, 3, 10, 40]))
 
         actual = model.recommend(USERS, n, **options, **rules)
@@ -86,7 +86,7 @@ def test_candidates_of_each_user_equal_brute_force(models, name):
             )
             for count in (size, 100)
         )
-        rules = draw_rules(rng, CATALOG, model.model_.is_personalized)
+        rules = draw_rules(rng, CATALOG, model.model_.has_factors)
         keys = pd.MultiIndex.from_frame(full_rankings[["user", "item"]])
         is_candidate, is_banned = (keys.isin(pd.MultiIndex.from_frame(p)) for p in (pairs, banned))
 

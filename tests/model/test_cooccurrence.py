@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 import daskhoals as dh
 from daskhoals.kernels.histories import MAX_HISTORY_LENGTH, count_later_cells, order_histories
-from daskhoals.ranking import cooccurrence
+from daskhoals.model import cooccurrence
 
 ITEM_COUNT = 25
 

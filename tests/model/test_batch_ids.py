@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import daskhoals as dh
-from daskhoals.serving import batch_ids
+from daskhoals.model import batch_ids
 
 EVENT = pd.DataFrame({"user": [1], "item": ["a"]})
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 from sklearn.linear_model import Ridge
 
-from daskhoals.ranking import attribute_neighbors, attribute_regression
+from daskhoals.model import attribute_neighbors, attribute_regression
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -6,7 +6,7 @@ import pytest
 from helpers.reference_scores import RandomRecommender, as_tensor, make_events
 
 import daskhoals as dh
-from daskhoals.serving import updates
+from daskhoals.model import updates
 
 LOG = make_events()
 BUY = {"action": "buy"}
