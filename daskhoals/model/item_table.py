@@ -121,7 +121,8 @@ class ItemTable:
         def reindex_rows(rows: Any) -> Any:
             if isinstance(rows, np.ndarray):
                 return extended.reindex_rows(rows)
-            return rows if isinstance(rows, tuple | None) else rows.reindex_rows(codes, item_count)
+            is_constant = rows is None or type(rows) is tuple  # ItemGraphs subclasses tuple.
+            return rows if is_constant else rows.reindex_rows(codes, item_count)
 
         popularity = self.popularity
         if popularity is not None:
