@@ -13,7 +13,7 @@ from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.updates import extend_history
 from daskhoals.model.user_data import UserData
 from daskhoals.ranking.periods import Period
-from daskhoals.ranking.weights import Queries
+from daskhoals.ranking.candidates import Queries
 
 # A session has up to this many events, and predicts this many, the later ones with less weight.
 MAX_SESSION_LENGTH, TARGET_COUNT = 6, 3

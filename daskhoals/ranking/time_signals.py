@@ -32,8 +32,8 @@ from daskhoals.signals.trend import Trend
 logger = logging.getLogger(__name__)
 
 TASKS: tuple[Task, ...] = "period", "session", "cold"
-QUERY_COUNT = 1500  # For each period and task, shared between the actions.
-MIN_ACTION_QUERY_COUNT = 500
+QUERY_COUNT = 700  # For each period and task, shared between the actions.
+MIN_ACTION_QUERY_COUNT = 300
 # The column of the trend counts from which the action weights are learned.
 PERIOD_HALF_LIFE = 2
 
