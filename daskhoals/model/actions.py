@@ -79,6 +79,8 @@ class Part(NamedTuple):
         The index of the requested action, or 0 if there is none.
     requested
         The same as `context`, unless the head has other levels.
+    head
+        The weights of all signals for this action.
     """
 
     weights: np.ndarray
@@ -86,6 +88,7 @@ class Part(NamedTuple):
     scale: float
     action: int
     requested: Context
+    head: Head
 
 
 def sum_weights(parts: Iterable[Part]) -> Any:
@@ -153,7 +156,7 @@ class ActionIndex:
                 pairs = (pair for pair in zip(codes, head.levels.tolist()) if pair[0] >= 0)
                 scored = self.replace_levels(context, pairs)
             action = max(key[0][0], 0) if key else 0
-            yield head, Part(np.array(weight, np.float32), scored, scale, action, requested)
+            yield head, Part(np.array(weight, np.float32), scored, scale, action, requested, head)
 
     def split_request(self, heads: Heads, task: Task, context: Context) -> dict[str, list[Part]]:
         """Return, by signal, the parts of a request. Their terms add up to its scores."""

@@ -86,7 +86,7 @@ def _get_forecast(model: FittedModel, head: Head, action: int) -> np.ndarray:
         is_known = model.action_index.combination_actions >= 0
         totals = sum_over_contexts(popularity, popularity.values, is_known, model.n_items)
         parts = {
-            name: [Part(value, context, 1.0, action, context)]
+            name: [Part(value, context, 1.0, action, context, head)]
             for name, value in head.weights.items()
         }
         logits = model.build_scorer(parts).item_bias.astype(float)

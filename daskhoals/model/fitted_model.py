@@ -281,6 +281,11 @@ class FittedModel:
         """Whether the search vectors hold the factor rows' directions."""
         return any(getattr(signal, "is_normalized", False) for signal in self.signals)
 
+    @property
+    def score_scale(self) -> float:
+        """The score of one logit. It puts a user's top scores near 1, as factors alone do."""
+        return 0.1 if self.is_normalized else 1.0
+
     @cached_property
     def predicts_ratings(self) -> bool:
         """Whether scores estimate values, rather than preferences."""

@@ -78,10 +78,12 @@ class Scorer:
         """Return the query of each user in `codes`. It has no columns if no term has one."""
         if not self._query_terms:
             return np.zeros((len(codes), 0), np.float32)
-        queries = np.zeros((len(codes), self.items.shape[1]), np.float32)
-        selected = self.select_users(users, codes)
+        return self._sum_queries(self.select_users(users, codes))
+
+    def _sum_queries(self, users: UserData) -> np.ndarray:
+        queries = np.zeros((len(users.counts), self.items.shape[1]), np.float32)
         for term in self._query_terms:
-            term.add_queries(selected, queries)
+            term.add_queries(users, queries)
         return queries
 
     def compute_user_offsets(self, users: UserData, codes: np.ndarray) -> np.ndarray:
@@ -114,6 +116,15 @@ class Scorer:
         if adjustments := self.compute_adjustments(users, codes):
             score_matrix[adjustments.get_row_indices(), adjustments.indices] += adjustments.values
         return score_matrix
+
+    def score_rows(self, users: UserData, pairs: CsrMatrix) -> np.ndarray:
+        """Return the scores without adjustments of `pairs`, for users from `select_users`."""
+        scores = self.item_bias[pairs.indices]
+        if self._query_terms:
+            arrays = self.items.base, self.items.patch, self.items.sources[pairs.indices]
+            arguments = self._sum_queries(users), pairs.get_row_indices(), *arrays
+            scores += _multiply_pairs(*map(require_contiguous, arguments))
+        return scores
 
     def score_pairs(self, users: UserData, codes: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the score of each (user, item) pair. An unknown item has the code -1."""

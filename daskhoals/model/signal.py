@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from daskhoals.model.fitted_model import FittedModel
 
 
+class Fixed(float):
+    """A default weight that is not learned."""
+
+
 class Scope(NamedTuple):
     """What a task on a worker needs from the model to count statistics.
 
@@ -49,11 +53,14 @@ class ScoreTerm:
     item_bias : (n_items,) float32 array or None
     unknown_item_bias : float
         The bias of an item that the model does not know.
+    correction : Scorer or None
+        The part of its adjustments that changes the terms of other signals, by their names.
     """
 
     item_bias: np.ndarray | None = None
     unknown_item_bias = 0.0
     has_queries = False
+    correction: Any = None
 
     def __init__(self, item_bias: np.ndarray | None = None) -> None:
         self.item_bias = item_bias
@@ -97,7 +104,7 @@ class Signal:
     scores_own_items: ClassVar[bool] = False
 
     def list_features(self, model: FittedModel, task: Task) -> dict[str, float | None]:
-        """Return each feature's default weight, as a logit. None marks a weight that is not learned.
+        """Return each feature's default weight, as a logit. None stands for ``Fixed(0)``.
 
         An empty result means that the signal does not take part in `task`.
         """

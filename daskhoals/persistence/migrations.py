@@ -22,7 +22,7 @@ from daskhoals.signals.attributes import Attributes, compute_reference_mean
 from daskhoals.signals.baseline import WeightedHistory, add_baseline
 from daskhoals.signals.counts import Counts
 from daskhoals.signals.factors import Factors, add_decomposition_signals
-from daskhoals.signals.history import CELL_FEATURES, History
+from daskhoals.signals.history import CELL_FEATURES, SHARED_FEATURES, History
 from daskhoals.signals.network import NetworkSignal
 from daskhoals.signals.recency import Recency
 from daskhoals.signals.trend import ITEM_FEATURES, Trend
@@ -134,7 +134,9 @@ def _convert_blend(
             blocks = np.pad(
                 np.hstack([columns[0], gap, columns[1]]), ((int(len(history) > 1), 0), (0, 0))
             )
-            weights[History.name] = blocks.ravel().astype(np.float32)
+            weights[History.name] = np.pad(blocks.ravel(), (0, len(SHARED_FEATURES))).astype(
+                np.float32
+            )
         if key in networks:
             weights[NetworkSignal.name] = np.array([other == key for other in networks], np.float32)
         heads["period", key] = Head(weights, levels)

@@ -13,9 +13,9 @@ from daskhoals.model.user_data import UserData
 from daskhoals.serving.retrieval import Ranker
 from daskhoals.serving.searches import PairSearch
 
-# A query's candidates are its best new items, its best own items, and random items. Without the
-# last, the weights could promote items of a kind that they were never tested on.
-BEST_COUNT, OWN_COUNT, RANDOM_COUNT = 40, 50, 10
+# A query's candidates are the best and some random ones of the new items, and of the user's own.
+# Without random ones, the weights could promote items of a kind that they were never tested on.
+BEST_COUNT, RANDOM_COUNT, OWN_COUNT, RANDOM_OWN_COUNT = 40, 10, 30, 30
 COLD_BEST_COUNT = 200  # All unknown users share one list.
 
 
@@ -49,16 +49,22 @@ class Candidates(NamedTuple):
     is_own: np.ndarray
     relevant_counts: np.ndarray | None
 
-    def compute_targets(self, own_items: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the entries of the lists with a relevant item, and each one's weight as such."""
+    def select_lists(self, own_items: bool) -> tuple[UserData, CsrMatrix]:
+        """Return the lists with a relevant item, whose values are the weights of such items."""
         users, is_listed = self.pairs.get_row_indices(), ~self.is_own | own_items
         targets = self.pairs.values * is_listed
         if self.relevant_counts is not None:
+            # An own item counts once for each visit. The probability of any visit is near 1 for a
+            # user's best items, so it could not order them.
+            targets = targets if own_items else targets.clip(0, 1)
             # A query with many relevant items counts more, but far less than in proportion.
-            targets = targets.clip(0, 1) / np.sqrt(self.relevant_counts[int(own_items)].clip(1))[users]
+            targets = targets / np.sqrt(self.relevant_counts[int(own_items)].clip(1))[users]
             targets /= np.sqrt(np.bincount(users, targets).clip(1))[users]
-        entries = np.flatnonzero(is_listed & (np.bincount(users, targets) > 0)[users])
-        return entries, targets[entries]
+        is_used = np.bincount(users, targets, self.pairs.n_rows) > 0
+        entries, codes = np.flatnonzero(is_listed & is_used[users]), np.flatnonzero(is_used)
+        indptr = np.append(entries.searchsorted(self.pairs.indptr[codes]), len(entries))
+        pairs = CsrMatrix(indptr, self.pairs.indices[entries], targets[entries])
+        return self.users.take_users(codes), pairs
 
 
 def select_candidates(model: FittedModel, queries: Queries, action: int) -> Candidates:
@@ -74,19 +80,28 @@ def select_candidates(model: FittedModel, queries: Queries, action: int) -> Cand
     relevant, codes = sum_by_item(future, future.values), np.arange(len(codes))
 
     context = model.action_index.get_context(action)
-    ranker, own_scorer = Ranker.from_model(model, context, "all", cold=False), model.get_scorer(context)
+    ranker, own_scorer = (
+        Ranker.from_model(model, context, "all", cold=False),
+        model.get_scorer(context),
+    )
     own_names = {signal.name for signal in model.signals if signal.scores_own_items}
     scorer, own_scorer = (
-        own_scorer.select_terms({n: t for n, t in own_scorer.terms.items() if (n in own_names) == flag})
+        own_scorer.select_terms(
+            {n: t for n, t in own_scorer.terms.items() if (n in own_names) == flag}
+        )
         for flag in (False, True)
     )
     count = COLD_BEST_COUNT if model.task == "cold" else BEST_COUNT
     sources = [ranker._replace(scorers=([scorer], [])).find_top_items(users, codes, count)[0]]
-    known_items = np.flatnonzero(model.known_items)
-    sources.append(np.random.default_rng(0).choice(known_items, (len(codes), RANDOM_COUNT)))
+    known_items, rng = np.flatnonzero(model.known_items), np.random.default_rng(0)
+    sources.append(rng.choice(known_items, (len(codes), RANDOM_COUNT)))
     if scores := own_scorer.compute_adjustments(users, codes):
-        search = PairSearch.from_pairs(scores.get_row_indices(), scores.indices, scores.values, len(codes))
-        sources.append(search.find_top_items(None, OWN_COUNT, None)[0])
+        draws = rng.random(len(scores.values), np.float32)
+        for values, count in (scores.values, OWN_COUNT), (draws, RANDOM_OWN_COUNT):
+            search = PairSearch.from_pairs(
+                scores.get_row_indices(), scores.indices, values, len(codes)
+            )
+            sources.append(search.find_top_items(None, count, None)[0])
     matrix = np.hstack(sources)
     keys = np.sort((codes[:, None] << 32 | matrix)[matrix >= 0])
     rows, items = np.divmod(keys[mark_run_boundaries(keys)[:-1]], 2**32)

@@ -12,8 +12,8 @@ from daskhoals.model.actions import Task
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.updates import extend_history
 from daskhoals.model.user_data import UserData
-from daskhoals.ranking.periods import Period
 from daskhoals.ranking.candidates import Queries
+from daskhoals.ranking.periods import Period
 
 # A session has up to this many events, and predicts this many, the later ones with less weight.
 MAX_SESSION_LENGTH, TARGET_COUNT = 6, 3
@@ -37,7 +37,9 @@ def build_queries(
     actions, future = model.action_index.combination_actions, period.future
     # Each action has its own sample of users.
     is_sampled = period.groups[future.compute_row_indices(), actions[future.contexts]]
-    future = filter_cells(future._replace(values=np.ones_like(future.values)), is_sampled)
+    future = extend_history(model, None, filter_cells(future, is_sampled))
+    assert future.visits is not None
+    future = future._replace(values=future.visits[:, 0])
     known = np.flatnonzero(np.diff(future.indptr))
     sessions, targets = _draw_sessions(model, past, period.future, size, seed)
     queries: dict[Task, Queries] = {

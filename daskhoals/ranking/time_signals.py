@@ -94,7 +94,11 @@ def _create_signals(
 ) -> list[Signal]:
     trend = Trend.from_log(times, model.now, user_counts, model.action_index.count)
     signals = [Factors(is_normalized=True), Recency(), trend, Activity()]
-    return [*signals, Neighbors(trend.half_lives[-1]), History()] if keeps_history else signals
+    return (
+        [*signals, Neighbors(trend.half_lives[-1]), History(learns_similarity=False)]
+        if keeps_history
+        else signals
+    )
 
 
 def _set_visit_half_lives(model: FittedModel, signals: Sequence[Signal]) -> FittedModel:

@@ -9,15 +9,12 @@ import numpy as np
 from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.deadline import check_deadline
 from daskhoals.execution.local_executor import LocalExecutor
-from daskhoals.model.actions import ActionWeights, Head, Heads, Part, Task
+from daskhoals.model.actions import Head, Heads, Task
 from daskhoals.model.fitted_model import FittedModel
-from daskhoals.model.signal import Signal
+from daskhoals.model.signal import Fixed, Signal
 from daskhoals.ranking.candidates import Candidates, Queries, select_candidates
 from daskhoals.ranking.softmax import CandidateLists, concatenate_lists, fit_softmax
 
-# The logits are multiplied by this, which puts a user's top scores near 1, as they are in a model
-# of factors alone.
-SCORE_SCALE = 0.1
 # The L2 penalty on the distance from the default weights, and how many relevant items those count as.
 PENALTY, PRIOR_STRENGTH = 1.0, 10.0
 # The same for the distance of one action's weights from those of all actions together.
@@ -62,91 +59,94 @@ def fit_weights(folds: Sequence[Fold], heads: Heads, task: Task) -> Heads:
     if not folds:
         return heads
     check_deadline()
-    model, index = folds[0].model, folds[0].model.action_index
-    scale, keys = _get_scale(model, task), [(task, index.get_key(a)) for a in range(index.count)]
-    signals = [signal for signal in model.signals if signal.name in heads[keys[0]].weights]
-    defaults = {s: np.array([*s.list_features(model, task).values()], float) for s in signals}
-    masks = {signal: ~np.isnan(weights) for signal, weights in defaults.items()}
-    views = [(f.model.replace_weights(heads=heads, task=task), f.queries[task]) for f in folds]
+    views = [fold.model.replace_weights(heads=heads, task=task) for fold in folds]
+    jobs = list(product(range(views[0].action_index.count), range(len(folds))))
 
-    def build_action_lists(job: tuple[int, tuple[FittedModel, Queries]]) -> Lists:
-        return _build_lists(*job[1], job[0], masks)
+    def select_job_candidates(job: tuple[int, int]) -> Candidates:
+        return select_candidates(views[job[1]], folds[job[1]].queries[task], job[0])
 
-    def join_weights(key: tuple[Task, ActionWeights], group: list[Signal]) -> np.ndarray:
-        return np.concatenate([heads[key].weights[s.name][masks[s]] for s in group]) / scale
+    def build_job_lists(index: int, signals: list[Signal], heads: Heads) -> CandidateLists:
+        action, fold = jobs[index]
+        model = views[fold].replace_weights(heads=heads)
+        return _build_lists(model, candidates[index], action, signals)
 
+    names = next(head.weights for (other, _), head in heads.items() if other == task)
     with limit_blas_threads():
-        parts = LocalExecutor().map(build_action_lists, product(range(index.count), views))
-        general = [signal for signal in signals if not signal.scores_own_items]
-        for group in general, [signal for signal in signals if signal.scores_own_items]:
-            if not group:
-                continue
-            lists = []
-            for key, action_parts in zip(keys, batched(parts, len(folds), strict=True)):
-                weights = None if group is general else join_weights(key, general)
-                lists.append(concatenate_lists([part.select_stage(weights) for part in action_parts]))
-            # Evidence of interest must not count against an item. Such a weight can fit the
-            # candidates, and then lifts items that almost nobody has to the top of the catalog.
-            nonnegative = np.concatenate([defaults[s][masks[s]] > 0 for s in group])
-            prior = np.mean([join_weights(key, group) for key in keys], axis=0)
-            for key, logits in zip(keys, _fit_actions(lists, prior, nonnegative & (group is general))):
-                weights, sizes = dict(heads[key].weights), [masks[s].sum() for s in group]
-                for signal, values in zip(group, np.split(logits, np.cumsum(sizes))):
-                    weights[signal.name] = weights[signal.name].copy()
-                    weights[signal.name][masks[signal]] = scale * values
-                heads = heads | {key: heads[key]._replace(weights=weights)}
+        candidates = LocalExecutor().map(select_job_candidates, jobs)
+        for own_items in False, True:
+            signals = [
+                s for s in views[0].signals if s.name in names and s.scores_own_items == own_items
+            ]
+            if signals:
+                parts = LocalExecutor().map(build_job_lists, range(len(jobs)), signals, heads)
+                lists = list(map(concatenate_lists, batched(parts, len(folds), strict=True)))
+                heads = heads | _fit_actions(views[0], heads, signals, lists)
     return heads
 
 
 def _get_scale(model: FittedModel, task: Task) -> float:
-    return SCORE_SCALE if model.is_normalized and task != "cold" else 1.0
+    return 1.0 if task == "cold" else model.score_scale
+
+
+def _get_defaults(model: FittedModel, signal: Signal) -> np.ndarray:
+    """Return the default weights as logits, with NaN for those that are not learned."""
+    weights = signal.list_features(model, model.task).values()
+    return np.array([None if isinstance(weight, Fixed) else weight for weight in weights], float)
 
 
 def _fit_actions(
-    lists: list[CandidateLists], prior: np.ndarray, nonnegative: np.ndarray
-) -> list[np.ndarray]:
-    """Fit the lists of all actions together, and then those of each."""
+    model: FittedModel, heads: Heads, signals: list[Signal], lists: list[CandidateLists]
+) -> Heads:
+    """Fit the weights of `signals` on the `lists` of all actions, and then on those of each."""
+    keys = [(model.task, model.action_index.get_key(action)) for action in range(len(lists))]
+    groups = [_get_defaults(model, signal) for signal in signals]
+    defaults, scale = np.concatenate(groups), _get_scale(model, model.task)
+    weights = np.array(
+        [np.concatenate([heads[key].weights[s.name] for s in signals]) for key in keys]
+    )
+    is_learned = ~np.isnan(defaults)
+    # Evidence of interest must not count against an item. Such a weight can fit the candidates, and
+    # then lifts items that almost nobody has to the top of the whole catalog.
+    nonnegative = (defaults[is_learned] > 0) & (not signals[0].scores_own_items)
+    prior = weights[:, is_learned].mean(axis=0) / scale
     pooled = fit_softmax(concatenate_lists(lists), prior, PENALTY, PRIOR_STRENGTH, nonnegative)
-    if len(lists) == 1:
-        return [pooled]
-    return [fit_softmax(part, pooled, PENALTY, ACTION_PRIOR_STRENGTH, nonnegative) for part in lists]
-
-
-class Lists(NamedTuple):
-    """Candidates, and their features in the signals that score any item and in the others."""
-
-    candidates: Candidates
-    features: np.ndarray
-    own_features: np.ndarray
-
-    def select_stage(self, weights: np.ndarray | None) -> CandidateLists:
-        """Return the lists of new items or, given the `weights` of `features`, of all items."""
-        candidates = self.candidates
-        rows, targets = candidates.compute_targets(own_items=weights is not None)
-        sizes = np.bincount(candidates.pairs.get_row_indices()[rows])
-        if weights is None:
-            features, offsets = self.features[rows], np.zeros(len(rows), np.float32)
-        else:
-            features, offsets = self.own_features[rows], (self.features @ weights.astype(np.float32))[rows]
-        return CandidateLists(sizes[sizes > 0], features, targets, offsets)
+    fitted = {}
+    for key, action_weights, action_lists in zip(keys, weights, lists):
+        logits = pooled
+        if len(keys) > 1:
+            logits = fit_softmax(action_lists, pooled, PENALTY, ACTION_PRIOR_STRENGTH, nonnegative)
+        action_weights[is_learned] = scale * logits
+        named = zip(signals, np.split(action_weights, np.cumsum(list(map(len, groups)))))
+        fitted[key] = heads[key]._replace(
+            weights=heads[key].weights | {s.name: w for s, w in named}
+        )
+    return fitted
 
 
 def _build_lists(
-    model: FittedModel, queries: Queries, action: int, masks: dict[Signal, np.ndarray]
-) -> Lists:
-    """Describe the candidates of `queries` for `action`. `masks` has the learned features."""
-    context = model.action_index.get_context(action)
-    candidates = select_candidates(model, queries, action)
-    users, pairs, rows = candidates.users, candidates.pairs, candidates.pairs.get_row_indices()
-    columns = [[np.zeros((len(rows), 0), np.float32)] for _ in range(2)]
-    for signal, mask in masks.items():
-        part = Part(mask.astype(np.float32), context, 1.0, action, context)
-        features = signal.compute_features(model, part, users, pairs)
+    model: FittedModel, candidates: Candidates, action: int, signals: list[Signal]
+) -> CandidateLists:
+    """Describe `candidates` by the learned features of `signals`, in a request for `action`."""
+    own_items, index = signals[0].scores_own_items, model.action_index
+    users, pairs = candidates.select_lists(own_items)
+    ((_, part),) = index.select_heads(model.heads, model.task, index.get_context(action))
+    rows, columns = pairs.get_row_indices(), []
+    for signal in signals:
+        mask = ~np.isnan(_get_defaults(model, signal))
+        features = signal.compute_features(model, part._replace(weights=mask), users, pairs)
         if features is None:
             features = np.zeros((len(rows), len(mask)), np.float32)
             for column in np.flatnonzero(mask):
                 unit = part._replace(weights=np.eye(len(mask), dtype=np.float32)[column])
                 scorer = model.build_scorer({signal.name: [unit]})
                 features[:, column] = scorer.score_pairs(users, rows, pairs.indices)
-        columns[signal.scores_own_items].append(features if mask.all() else features[:, mask])
-    return Lists(candidates, *map(np.hstack, columns))
+        columns.append(features if mask.all() else features[:, mask])
+    offsets = np.zeros(len(rows), np.float32)
+    if own_items:
+        parts = index.split_request(model.heads, model.task, part.context)
+        for signal in signals:
+            is_fixed = np.isnan(_get_defaults(model, signal))
+            parts[signal.name] = [part._replace(weights=part.head.weights[signal.name] * is_fixed)]
+        scorer = model.build_scorer(parts)
+        offsets = scorer.score_pairs(users, rows, pairs.indices) / np.float32(model.score_scale)
+    return CandidateLists(np.diff(pairs.indptr), np.hstack(columns), pairs.values, offsets)

@@ -1,5 +1,6 @@
 """Decomposition of a score into the contributions of its signals and of the user's cells."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 
 import numpy as np
@@ -11,6 +12,7 @@ from daskhoals.model.contexts import Context
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.inputs import as_ids, get_known_codes
 from daskhoals.model.prediction import predict_pairs
+from daskhoals.model.scoring import Scorer
 from daskhoals.model.type_aliases import ContextSpec
 from daskhoals.model.user_data import UserData
 from daskhoals.serving.results import to_frame
@@ -51,12 +53,19 @@ def _split_score(model: FittedModel, user: UserData, item: int, context: Context
     parts = model.action_index.split_request(model.heads, model.task, context)
     scorer, pair = model.get_scorer(context), (np.zeros(1, np.int64), np.array([item]))
     rows: Rows = []
+    moved = _find_corrections(scorer, user, item)
     terms, previous, has_event_rows = {}, 0.0, False
     for signal in (signal for signal in model.signals if signal.name in parts):
         terms[signal.name] = scorer.terms[signal.name]
         total = float(scorer.select_terms(terms).score_pairs(user, *pair)[0]) - previous
         previous += total
         shares = signal.split_score(model, parts[signal.name], user, item)
+        if isinstance(shares, dict) and total:
+            shares = {
+                name: value * (1 + moved.get(signal.name, 0) / total)
+                for name, value in shares.items()
+            }
+        total += moved.get(signal.name, 0)
         if isinstance(shares, np.ndarray) and (shares.any() or not has_event_rows):
             if (magnitude := np.abs(shares).sum(dtype=float)) > 0:
                 shares = shares + (total - shares.sum(dtype=float)) * np.abs(shares) / magnitude
@@ -70,6 +79,20 @@ def _split_score(model: FittedModel, user: UserData, item: int, context: Context
     tolerance = RESIDUAL_TOLERANCE * sum(abs(value) for _, _, value in rows)
     rows = [row for row in rows if row[0] == EVENT_SOURCE or abs(row[2]) > tolerance]
     return sorted(rows, key=lambda row: (row[1] < 0, -row[2]))
+
+
+def _find_corrections(scorer: Scorer, user: UserData, item: int) -> dict[str, float]:
+    """Return by signal what moves to it from another, which scales its term for an own `item`."""
+    assert user.cells is not None
+    moved: defaultdict[str, float] = defaultdict(float)
+    for owner, term in scorer.terms.items():
+        if term.correction is not None and item in user.cells.items:
+            for name, other in term.correction.terms.items():
+                part = term.correction.select_terms({name: other})
+                score = float(part.score_pairs(user, np.zeros(1, np.int64), np.array([item]))[0])
+                moved[name] += score
+                moved[owner] -= score
+    return moved
 
 
 def _build_frame(model: FittedModel, user: UserData, item: int, rows: Rows) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -11,9 +12,11 @@ from daskhoals.kernels.csr import CsrMatrix, look_up_values
 from daskhoals.kernels.jit import compile_kernel, require_contiguous
 from daskhoals.model.actions import Part, Task, sum_weights
 from daskhoals.model.fitted_model import FittedModel
-from daskhoals.model.signal import Scope, ScoreTerm, Signal
+from daskhoals.model.scoring import Scorer
+from daskhoals.model.signal import Fixed, Scope, ScoreTerm, Signal
 from daskhoals.model.user_data import UserData
 from daskhoals.signals.counts import Counts
+from daskhoals.signals.trend import Trend
 
 # The features of one user's cells of an item, with their default weights. Ages are relative to the
 # user's latest event, except for the last.
@@ -45,6 +48,9 @@ ACTION_FEATURES = (
     "age",
     "recent visits",
 )
+# By how much the other signals count more for an own item. They were learned on new items, and a
+# factor row fits the user's own items by construction.
+SHARED_FEATURES = "own item: similarity", "own item: popularity"
 RECENCY_SECONDS = 3600.0, 86_400.0, 30 * 86_400.0
 MAX_AGE_SECONDS = 3650 * 86_400.0  # Also the age of an event without a time.
 MIN_REPEAT_VISITS = 1.5
@@ -65,12 +71,17 @@ class OwnItems(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class History(Signal):
-    """A linear function of the user's cells of the item, and of how often users return to it."""
+    """A linear function of the user's cells of the item, and of how often users return to it.
+
+    Without `learns_similarity`, the inner products do not count for an own item. Their weight there
+    depends on how closely the factors fit, so it transfers only from folds that are fitted in full.
+    """
 
     name: ClassVar[str] = "history"
     reads_cells: ClassVar[bool] = True
     has_adjustments: ClassVar[bool] = True
     scores_own_items: ClassVar[bool] = True
+    learns_similarity: bool = True
 
     def list_features(self, model: FittedModel, task: Task) -> dict[str, float | None]:
         if task == "cold":
@@ -84,7 +95,8 @@ class History(Signal):
         for action in model.actions.levels if len(model.actions.levels) > 1 else []:
             learned = {*ACTION_FEATURES, *count_names}
             features |= {f"own {action}: {n}": 0.0 if n in learned else None for n in defaults}
-        return features
+        similarity = -0.5 if self.learns_similarity else Fixed(-1)
+        return features | dict(zip(SHARED_FEATURES, [similarity, -0.5]))
 
     def count_statistics(self, cells: Cells, scope: Scope) -> np.ndarray:
         """Count each item's positive cells, and those of them with a repeat."""
@@ -95,9 +107,11 @@ class History(Signal):
 
     def build_term(self, model: FittedModel, parts: Sequence[Part], bias: np.ndarray) -> ScoreTerm:
         item_features = self._get_item_features(model)
-        weights = sum_weights(parts).astype(np.float32)
+        weights = sum_weights(parts).astype(np.float32)[: -len(SHARED_FEATURES)]
         weights = weights.reshape(-1, len(CELL_FEATURES) + item_features.shape[1])
-        return HistoryTerm(Describer.from_model(model), item_features, weights)
+        return HistoryTerm(
+            Describer.from_model(model), item_features, weights, _build_correction(model, parts)
+        )
 
     def compute_features(
         self, model: FittedModel, part: Part, users: UserData, pairs: CsrMatrix
@@ -107,10 +121,18 @@ class History(Signal):
         rows = _append_item_features(own, self._get_item_features(model))
         numbered = pairs._replace(values=np.arange(1, len(pairs.indices) + 1))
         positions = look_up_values(numbered, own.items.get_row_indices(), own.items.indices)
-        block_count = len(part.weights) // rows.shape[1]
-        features = np.zeros((len(pairs.indices) + 1, block_count, rows.shape[1]), np.float32)
-        features[positions.astype(np.int64)[own.entries], own.blocks] = rows
-        return features[1:].reshape(len(pairs.indices), len(part.weights))
+        positions, width = positions.astype(np.int64), rows.shape[1]
+        features = np.zeros((len(pairs.indices) + 1, len(part.weights)), np.float32)
+        features[positions[own.entries, None], own.blocks[:, None] * width + np.arange(width)] = (
+            rows
+        )
+        entries = positions[positions > 0]
+        for column in range(-len(SHARED_FEATURES), 0):
+            unit = part._replace(weights=np.eye(len(part.weights), dtype=np.float32)[column])
+            if part.weights[column] and (scorer := _build_correction(model, [unit])):
+                codes, items = pairs.get_row_indices()[entries - 1], pairs.indices[entries - 1]
+                features[entries, column] = scorer.score_pairs(users, codes, items)
+        return features[1:]
 
     def split_score(
         self, model: FittedModel, parts: Sequence[Part], user: UserData, item: int
@@ -131,6 +153,17 @@ class History(Signal):
                 columns.append(counts.get_counts(model))
             model.items.cache[self.name] = np.column_stack(columns).astype(np.float32)
         return model.items.cache[self.name]
+
+
+def _build_correction(model: FittedModel, parts: Sequence[Part]) -> Scorer | None:
+    """Return the scorer of the dense signals with the weights of `SHARED_FEATURES`, if any is set."""
+    corrections: dict[str, list[Part]] = {}
+    for signal, part in product(model.signals, parts):
+        factor = part.weights[-1 if isinstance(signal, Trend | Counts) else -2] / model.score_scale
+        if factor and signal.name in part.head.weights and not signal.has_adjustments:
+            weights = np.float32(factor) * part.head.weights[signal.name]
+            corrections.setdefault(signal.name, []).append(part._replace(weights=weights))
+    return model.build_scorer(corrections) if corrections else None
 
 
 class Describer(NamedTuple):
@@ -167,13 +200,14 @@ class Describer(NamedTuple):
         return OwnItems(own_items, entries[:count], blocks[:count], features[:count])
 
 
+@dataclass(eq=False)
 class HistoryTerm(ScoreTerm):
-    """`weights` has a row for each block."""
+    """`weights` has a row for each block. The scores of `correction` are added to own items."""
 
-    def __init__(
-        self, describer: Describer, item_features: np.ndarray, weights: np.ndarray
-    ) -> None:
-        self.describer, self.item_features, self.weights = describer, item_features, weights
+    describer: Describer
+    item_features: np.ndarray
+    weights: np.ndarray
+    correction: Scorer | None
 
     def compute_adjustments(self, users: UserData) -> CsrMatrix:
         assert users.cells is not None
@@ -181,6 +215,8 @@ class HistoryTerm(ScoreTerm):
         rows = _append_item_features(own, self.item_features)
         values = np.einsum("nf,nf->n", rows, self.weights.take(own.blocks, axis=0))
         totals = np.bincount(own.entries, values, len(own.items.indices))
+        if self.correction is not None:
+            totals += self.correction.score_rows(users, own.items)
         return own.items._replace(values=totals.astype(np.float32))
 
 
