@@ -51,7 +51,7 @@ def _count_visits(
     rates: np.ndarray,
     visits: np.ndarray,
 ) -> None:
-    indptr, contexts, items, _ = cells
+    indptr, contexts, items, cell_times = cells
     old_indptr, old_contexts, old_items, old_times = earlier
     event_indptr, event_contexts, event_items, event_times = events
     old, event, times = 0, 0, np.empty(len(event_times))
@@ -86,3 +86,7 @@ def _count_visits(
                         count * decay + gain if gap >= 0 else count + decay * gain
                     )
                 latest = max(latest, times[index])
+            if cell_times[cell] > latest:  # The cell's latest event is not positive.
+                for column in range(len(rates)):
+                    halvings = (cell_times[cell] - latest) * rates[column]
+                    visits[cell, column] *= np.exp2(-min(halvings, 60.0))
