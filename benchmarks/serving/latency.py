@@ -16,17 +16,19 @@ from threadpoolctl import threadpool_limits
 import daskhoals as dh
 from benchmarks.als.row_solver_limits import measure_peak_flops
 from benchmarks.common import MarkdownTable, create_parser, describe_hardware, measure_time
+from daskhoals.kernels.patched_rows import PatchedRows
 
 BUY = {"action": "buy"}
 
 
 def equalize_item_norms(model):
     """Random unit item vectors: the worst case, in which no item can be skipped."""
-    decomposition = model.model_.decomposition
-    items = np.random.default_rng(0).standard_normal(decomposition.items.shape, np.float32)
+    table = model.model_.items
+    items = np.random.default_rng(0).standard_normal(table.factor.shape, np.float32)
     items /= np.linalg.norm(items, axis=1, keepdims=True)
     worst = copy.copy(model)
-    worst.model_ = replace(model.model_, decomposition=decomposition._replace(items=items))
+    table = replace(table, factor=PatchedRows.from_array(items), base_cache={})
+    worst.model_ = replace(model.model_, items=table)
     return worst
 
 

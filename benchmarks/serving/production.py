@@ -18,11 +18,13 @@ import psutil
 
 import daskhoals as dh
 from benchmarks.common import MarkdownTable, create_parser, describe_hardware
+from daskhoals.data import Vocabulary
+from daskhoals.model.user_store import UserStore
 
 CONTEXT = {"action": "buy"}
 REQUEST_COUNT = 200
 UPDATE_COUNT = 60
-TINY_USER_COUNT = 20_000  # Just enough for updates to take the path of a large model.
+TINY_USER_COUNT = 20_000  # Enough for updates to run every kernel that those of a large model run.
 
 
 def format_ids(ids, has_text_ids):
@@ -38,9 +40,13 @@ def build_model_file(args, user_count, item_count, has_times, has_text_ids):
         return path
     if has_text_ids:
         model = dh.load(build_model_file(args, user_count, item_count, has_times, False))
-        labels = model.model_.labels
-        text = {mode: format_ids(labels[mode], True).rename(mode) for mode in ("user", "item")}
-        model.model_ = replace(model.model_, labels=labels | text)
+        fitted = model.model_
+        user_ids, item_ids = (
+            Vocabulary(format_ids(fitted.labels[mode], True).rename(mode))
+            for mode in ("user", "item")
+        )
+        store = UserStore.from_users(fitted.user_store.first.users, user_ids)
+        model.model_ = replace(fitted, user_store=store, items=replace(fitted.items, ids=item_ids))
     else:
         log = dh.shop_log(user_count, item_count, args.events_per_user)
         tensor = dh.from_dataframe(log, context="action", time="time" if has_times else None)

@@ -167,8 +167,9 @@ def build_multi_context_part(
 ) -> BatchPart:
     """Build one source for known users who each have a different context.
 
-    In a model of factors alone, a context changes the user's query vector and adds a constant to all scores.
-    The query vectors can therefore replace the user factors, and one search serves every context.
+    In a model of factors alone, a context changes the user's query vector and adds a constant to
+    all scores. The query vectors can therefore replace the user factors, and one search serves
+    every context.
     """
     decomposition = model.shared
     contexts = model.contexts

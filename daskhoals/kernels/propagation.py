@@ -73,8 +73,8 @@ class ItemGraphs(NamedTuple):
 
         Each channel uses the graph that `channel_graphs` names. A user's candidates are the user's
         own items, the user's row of `required_items` (where -1 is padding), and up to
-        `neighbor_count` other items, or all. Those have the highest total of their sums, each relative to
-        the highest sum of its channel.
+        `neighbor_count` other items, or all. Those have the highest total of their sums, each
+        relative to the highest sum of its channel.
         """
         if required_items is None:
             required_items = np.zeros((cells.n_users, 0), np.int32)

@@ -32,7 +32,7 @@ def build_model(
     keep_history: bool = True,
     half_life: float | None = None,
 ) -> FittedModel:
-    """Combine `decomposition` with the labels and the history of `tensor`. It has no signals yet."""
+    """Combine `decomposition` with the labels and the history of `tensor`, without signals."""
     if half_life is None and tensor.schema.is_decayed:
         half_life = math.inf
     cells, popularity, item_count = None, None, tensor.shape[1]

@@ -56,7 +56,7 @@ def remove_users(model: FittedModel, users: Ids) -> FittedModel:
 
 
 def _count_again(model: FittedModel, cells: Cells, erased: Cells) -> FittedModel:
-    """Count the remaining `cells`, because a subtraction would leave traces of the `erased` ones."""
+    """Count the remaining `cells`, because a subtraction would leave traces of `erased`."""
     arrays = {
         name: remove_unsupported_edges(array, cells, np.unique(erased.items))
         if isinstance(array, ItemGraphs)

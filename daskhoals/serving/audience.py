@@ -46,7 +46,7 @@ def find_likeliest_users(
     excluded_combinations = model.contexts.get_excluded_combinations(exclude, parsed_context)
     users, offsets = model.users, scorer.compute_user_offsets(model.users, np.arange(model.n_users))
 
-    # Sparse adjustments of the requested items' scores: those of the signals, and -inf for seen items.
+    # Sparse adjustments of the items' scores: those of the signals, and -inf for seen items.
     adjustments = seen = None
     is_requested = np.bincount(codes, minlength=model.n_items).astype(bool)
     if users.cells is not None and scorer.has_adjustments and model.n_users:

@@ -33,7 +33,7 @@ POPULARITY_WEIGHT = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class WeightedHistory(Signal):
-    """The recency-weighted history, times the cosines of `n_neighbors` items unless that is None."""
+    """The recency-weighted history, times the cosines of `n_neighbors` items if that is set."""
 
     name: ClassVar[str] = "weighted history"
     reads_cells: ClassVar[bool] = True

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import operator
 
 import numpy as np
 import pandas as pd
@@ -12,7 +11,8 @@ from sklearn.metrics import mean_absolute_error, ndcg_score, roc_auc_score, root
 
 import daskhoals as dh
 from daskhoals.evaluation import full_ranking, pointwise_metrics, ranking_metrics
-from daskhoals.model.scoring import CellAdjustment, RerankerTerms
+from daskhoals.model.actions import Head
+from daskhoals.signals.baseline import WeightedHistory
 
 BUY = {"action": "buy"}
 
@@ -278,22 +278,16 @@ def test_tasks_and_batches_do_not_change_the_result(split, model, backend, reque
     assert (result["coverage"], result.counts) == (expected["coverage"], expected.counts)
 
 
-class SeenItemReranker:
-    """A reranker that raises the scores of the user's seen items."""
-
-    def compute_terms(self, model, context):
-        return RerankerTerms(
-            scale=0.5, score_adjustment=CellAdjustment(operator.attrgetter("values"))
-        )
-
-
-def test_reranked_metrics_match_predictions_on_cluster(split, model, client):
-    reranked = copy.copy(model)
-    reranked.model_ = dataclasses.replace(model.model_, reranker=SeenItemReranker())
-    lists = iterate_rankings(reranked, *split, ["user", "action"])
+def test_metrics_with_a_sparse_signal_match_predictions_on_cluster(split, model, client):
+    adjusted, signal = copy.copy(model), WeightedHistory(recency=0, n_neighbors=None)
+    head = Head({"factors": np.float32([0.5]), signal.name: np.float32([1])})
+    adjusted.model_ = dataclasses.replace(
+        model.model_, signals=(*model.model_.signals, signal), heads={("period", ()): head}
+    )
+    lists = iterate_rankings(adjusted, *split, ["user", "action"])
     expected = np.mean([ndcg_score([values > 0], [scores], k=10) for scores, values in lists])
     for metrics in "ndcg", "all":
-        result = dh.evaluate(reranked, split[1], metrics=metrics, unseen="skip")
+        result = dh.evaluate(adjusted, split[1], metrics=metrics, unseen="skip")
         assert result["ndcg"] == pytest.approx(expected)
     assert expected > dh.evaluate(model, split[1])["ndcg"]
 

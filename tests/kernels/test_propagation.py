@@ -11,13 +11,13 @@ from daskhoals.kernels.propagation import ItemGraphs
 ITEM_COUNT, CHANNEL_GRAPHS = 40, [0, 0, 1]
 
 
-@pytest.mark.parametrize("neighbor_count", [0, 5, 100])
+@pytest.mark.parametrize("neighbor_count", [0, 5, 100, None])
 def test_candidates_and_signals_match_dense_products(neighbor_count):
     rng = np.random.default_rng(neighbor_count)
     shape = 2, ITEM_COUNT, ITEM_COUNT
     dense = (rng.random(shape) * (rng.random(shape) < 0.15)).astype(np.float32)
     matrices = [CsrMatrix(m.indptr.astype("i8"), m.indices, m.data) for m in map(csr_array, dense)]
-    graphs = ItemGraphs.from_matrices(matrices, [2, 1])
+    graphs = ItemGraphs.from_matrices(matrices)
     indptr = np.cumsum([0, 3, 0, 12, 1, 6])
     items = rng.integers(ITEM_COUNT, size=indptr[-1], dtype=np.int32)  # With repeats.
     cells = Cells(0, indptr, np.zeros_like(items), items, np.ones(len(items), np.float32))
@@ -25,7 +25,7 @@ def test_candidates_and_signals_match_dense_products(neighbor_count):
     required_items = np.column_stack([rng.integers(ITEM_COUNT, size=5), np.full(5, -1)])
 
     candidates, signals, cell_entries = graphs.propagate_weights(
-        cells, weights, required_items, neighbor_count
+        cells, weights, CHANNEL_GRAPHS, neighbor_count, required_items
     )
 
     np.testing.assert_array_equal(candidates.indices[cell_entries], items)
@@ -45,5 +45,5 @@ def test_candidates_and_signals_match_dense_products(neighbor_count):
         np.testing.assert_array_equal(candidates.indices[entries], expected_items)
         np.testing.assert_allclose(signals[entries], expected[expected_items], atol=1e-5)
     np.testing.assert_allclose(
-        graphs.get_edge_weights(items, 7), dense[CHANNEL_GRAPHS][:, items, 7].T
+        graphs.get_edge_weights(items, 7, CHANNEL_GRAPHS), dense[CHANNEL_GRAPHS][:, items, 7].T
     )

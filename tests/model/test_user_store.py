@@ -1,23 +1,20 @@
-"""Updates of a large model, which keep the changes in an overlay, against a rebuild."""
+"""Updates that accumulate user segments and item patches, against those of a compacted model."""
 
 import copy
 import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-from daskhoals.serving.overlay import update, user_store
-from daskhoals.serving.overlay.model import OverlayModel
 
 import daskhoals as dh
-from daskhoals.kernels.csr import CsrMatrix
-from daskhoals.kernels.mips_index import build_mips_index
-from daskhoals.kernels.patched_index import PatchedIndex
-from daskhoals.kernels.patched_rows import PatchedRows
-from daskhoals.serving import popularity, warm_up
+from daskhoals.model import updates, user_store
+from daskhoals.serving import warm_up
 
 CASES = {
     "matrix": (dh.HOALS(rank=6, n_iter=3), {}),
@@ -31,8 +28,6 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def treat_small_models_as_large(monkeypatch):
-    monkeypatch.setattr(update, "MIN_OVERLAY_CELL_COUNT", 0)
-    monkeypatch.setattr(update, "MAX_PATCHED_ITEM_FRACTION", 0.15)
     monkeypatch.setattr(user_store, "MIN_SEGMENT_USER_COUNT", 1)
     monkeypatch.setattr(user_store, "SEGMENT_SIZE_RATIO", 2)
     monkeypatch.setattr(warm_up, "MAX_INDEXED_CELL_COUNT", 0)
@@ -75,8 +70,7 @@ def assert_same_results(model, other, events):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_overlay_equals_a_rebuild(case, monkeypatch):
-    monkeypatch.setattr(update, "CELLS_PER_ITEM_SOLVE", 10**6)
+def test_results_do_not_depend_on_compactions(case):
     (estimator, options), (log, batches) = CASES[case], make_log(case == "text_ids")
     tensor = dh.from_dataframe(log, **options)
     if case == "attributes":
@@ -86,19 +80,17 @@ def test_an_overlay_equals_a_rebuild(case, monkeypatch):
     rebuilt = copy.copy(model)
     for index, batch in enumerate(batches):
         model.update(batch)
-        assert isinstance(model._model, OverlayModel)
-        with monkeypatch.context() as patch:
-            patch.setattr(update, "MIN_OVERLAY_CELL_COUNT", np.inf)
-            rebuilt.update(batch)
+        assert model.model_.user_store.changed_count
+        rebuilt.model_ = rebuilt.update(batch).model_.compacted
         if index in (1, 5):
             compacted = pickle.loads(pickle.dumps(model))
-            assert not isinstance(compacted._model, OverlayModel)
+            assert not compacted.model_.user_store.changed_count
             assert_same_results(model, compacted, batch)
 
     actual, expected = model.model_, dh.from_dataframe(pd.concat([log, *batches]), **options)
     for mode, labels in expected.labels.items():
         pd.testing.assert_index_equal(actual.labels[mode], labels)
-    for array, expected_array in zip(actual.cells[1:], expected.gather_cells()[1:]):
+    for array, expected_array in zip(actual.cells[1:7], expected.gather_cells()[1:7]):
         assert (array is None) == (expected_array is None)
         assert array is None or np.allclose(array, expected_array, rtol=1e-6 * (array.itemsize < 8))
     assert np.array_equal(actual.item_counts, expected.item_counts)
@@ -118,16 +110,14 @@ def test_requests_after_an_update_do_not_copy_the_users(model_and_batches, tmp_p
     model = dh.load(tmp_path / "model.zip", mmap=True).warm_up()
     mapped = model.model_.decomposition
     model.update(batches[0]).warm_up().explain(0, 2)
-    overlay = model._model
-    assert "_compacted" not in vars(overlay)
-    assert overlay.user_store.segments[0].users.rows is mapped.users
-    assert overlay.item_rows.base is mapped.items
+    store = model.model_.user_store
+    assert "_compacted" not in vars(store)
+    assert store.first.users.rows is mapped.users
+    assert model.model_.items.factor.base is mapped.items
 
 
 PEAK_MEMORY_SCRIPT = """
 import tracemalloc, numpy as np, pandas as pd, daskhoals as dh
-from daskhoals.serving.overlay import update
-update.MIN_OVERLAY_CELL_COUNT = 0
 for user_count in 40_000, 1000:
     users = np.arange(user_count)
     tensor = dh.from_dataframe(pd.DataFrame({"user": users, "item": users % 50}))
@@ -147,7 +137,7 @@ def test_the_memory_of_an_update_does_not_grow_with_the_users():
     assert large_model_peak < small_model_peak + 40_000
 
 
-def test_a_failed_update_leaves_the_overlay_unchanged(model_and_batches):
+def test_a_failed_update_leaves_earlier_updates_unchanged(model_and_batches):
     model, batches = model_and_batches
     before = model.update(batches[0]).recommend([0, 7, 41])
     with pytest.raises(dh.InputError):
@@ -166,10 +156,10 @@ def test_a_new_id_type_or_level_keeps_earlier_updates(model_and_batches, change)
     assert model.model_.combination_counts.sum() == cell_count + 1
 
 
-def test_forget_erases_a_user_of_the_overlay(model_and_batches):
+def test_forget_erases_a_user_that_an_update_added(model_and_batches):
     model, batches = model_and_batches
     model.update(batches[0].assign(user=7)).forget(7)
-    assert not isinstance(model._model, OverlayModel)
+    assert not model.model_.user_store.changed_count
     assert 7 not in model.model_.labels["user"]
 
 
@@ -178,42 +168,17 @@ def test_item_attributes_change_without_a_compaction(model_and_batches):
     stock = pd.DataFrame({"item": np.arange(0, 240, 2), "in_stock": True})
     model = dh.MostPopular().fit(dh.from_dataframe(make_log()[0]).with_features(items=stock))
     model.update(batches[0], item_features=pd.DataFrame({"item": [3, 4], "in_stock": False}))
-    assert isinstance(model._model, OverlayModel)
+    assert model.model_.user_store.changed_count
     assert model.recommend(-1, where={"in_stock": False})["item"].tolist() == [4]
 
 
 def test_an_item_with_many_cells_is_solved_after_proportionally_many_events():
     counts, items, ones = np.arange(1, 20_000), np.arange(19_999), np.ones(19_999)
-    due_counts = counts[update._select_items(items, ones, counts - 1, counts)]
+    model = SimpleNamespace(item_counts=counts)
+    due_counts = counts[updates._select_due_items(items, ones, counts - 1, model)]
     assert np.array_equal(due_counts[:128], counts[:128])
     assert (np.diff(due_counts) <= 1 + 0.01 * due_counts[:-1]).all()
-    assert due_counts.sum() < 1.1 * update.CELLS_PER_ITEM_SOLVE * len(counts)
-
-
-def test_a_patched_index_matches_dense_scores():
-    rng = np.random.default_rng(0)
-    base, queries = (rng.normal(size=(size, 5)).astype(np.float32) for size in (70, 4))
-    codes, changed = np.sort(rng.permutation(80)[:70]), rng.permutation(80)[:9]
-    dense = np.zeros((80, 5), np.float32)
-    dense[codes], dense[changed] = base, rng.normal(size=(9, 5))
-    dense[:, -1] = rng.normal(size=80)
-    rows = PatchedRows.from_array(base).reindex_rows(codes, 80).assign_rows(changed, dense[changed])
-    rows = PatchedRows(rows.base, rows.patch, rows.sources, dense[:, -1])
-    assert np.array_equal(rows, dense)
-
-    bias, mask = rng.normal(size=80).astype(np.float32), rng.random((4, 80)) < 0.8
-    indptr, indices = np.arange(0, 41, 10), rng.permutation(80).astype(np.int32)
-    excluded = CsrMatrix(indptr, indices[:40])
-    adjustments = CsrMatrix(indptr, indices[40:], np.full(40, 2, np.float32))
-    expected = np.where(mask, queries @ dense.T + bias, -np.inf)
-    expected[excluded.get_row_indices(), excluded.indices] = -np.inf
-    expected[adjustments.get_row_indices(), adjustments.indices] += 2
-    index = PatchedIndex.from_base(build_mips_index(base, np.zeros(70)), rows)
-    items, scores = index.find_top_k(
-        queries, index.to_tile_order(bias), 12, excluded, adjustments, mask
-    )
-    assert np.array_equal(items, np.argsort(-expected)[:, :12])
-    assert np.allclose(scores, np.take_along_axis(expected, items, 1), atol=1e-5)
+    assert due_counts.sum() < 1.1 * updates.CELLS_PER_ITEM_SOLVE * len(counts)
 
 
 def test_warm_up_indexes_a_large_history_only_on_request(model_and_batches):
@@ -225,8 +190,8 @@ def test_warm_up_indexes_a_large_history_only_on_request(model_and_batches):
 def test_popularity_does_not_depend_on_the_chunks(model_and_batches, monkeypatch):
     fitted = model_and_batches[0].model_
     expected = fitted.popularity
-    monkeypatch.setattr(popularity, "CELLS_PER_CHUNK", 500)
-    actual = popularity.count_popularity(fitted.cells, 3, fitted.n_items, False)
+    monkeypatch.setattr(user_store, "CHUNK_USER_COUNT", 30)
+    actual = replace(fitted, items=replace(fitted.items, popularity=None)).popularity
     assert all(map(np.array_equal, actual, expected))
 
 

@@ -159,8 +159,8 @@ def test_a_missing_chunk_is_rejected(path):
 
 def test_codes_out_of_range_are_rejected(model, path):
     broken = dh.CPD()
-    cells = model.model_.cells
-    broken.model_ = replace(model.model_, cells=cells._replace(items=cells.items + 9))
+    store = model.model_.user_store.map_values(lambda cells: cells._replace(items=cells.items + 9))
+    broken.model_ = replace(model.model_, user_store=store)
     broken._sweeps = []
     broken.save(path)
     with pytest.raises(dh.InputError, match="inconsistent"):
@@ -168,8 +168,8 @@ def test_codes_out_of_range_are_rejected(model, path):
 
 
 def test_a_newer_file_is_rejected(path):
-    set_attributes(path, lambda attributes: attributes.update(version=3))
-    with pytest.raises(dh.InputError, match=r"version 3.*Upgrade"):
+    set_attributes(path, lambda attributes: attributes.update(version=99))
+    with pytest.raises(dh.InputError, match=r"version 99.*Upgrade"):
         dh.load(path)
 
 

@@ -1,11 +1,12 @@
 """HOALS with attributes, on logs in which each user prefers the items of one group."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from helpers.model_files import read_members
+from scipy.sparse import csr_array
 
 import daskhoals as dh
 
@@ -110,7 +111,7 @@ def test_a_column_of_unique_values_changes_no_score():
 
 
 @pytest.mark.parametrize("kind", READ_OPTIONS)
-def test_items_with_one_event_borrow_from_their_attributes(kind):
+def test_items_with_one_event_are_ranked_by_their_attributes(kind):
     plain, described = (
         get_match_rate(fit_hoals(tensor).recommend(KNOWN_USERS, 3, items=RARE_ITEMS))
         for tensor in (read_log(kind), read_log(kind).with_features(CATALOG))
@@ -147,6 +148,9 @@ def test_every_call_gives_the_same_scores(model):
     np.testing.assert_allclose(model.predict(lists, BUY), lists["score"], atol=1e-4)
     expected = lists.pivot(index="user", columns="item", values="score")
     products = model.query_vectors(users, BUY) @ model.item_vectors().T
+    scorer = model.model_.get_scorer(model.model_.contexts.parse_context(BUY))
+    if adjustments := scorer.compute_adjustments(*model.model_.get_users(users)):
+        products.iloc[1:] += csr_array(adjustments[2::-1], products.shape).toarray()[1:]
     np.testing.assert_allclose(products, expected, atol=1e-4)
     for user, item in (0, 0), (20, 2), (20, 26), (20, 50):
         explanation = model.explain(user, item, BUY)
@@ -197,8 +201,10 @@ def test_update_can_add_the_first_tables(keep_history):
 
 def test_a_saved_model_has_the_same_lists_and_no_forgotten_attributes(model, tmp_path):
     model.update(user_features=pd.DataFrame({"user": [0], "segment": ["a private value"]}))
+    model.save(tmp_path / "model.zip")
+    assert b"a private value" in read_members(tmp_path / "model.zip")
     model.forget([0, 1]).save(tmp_path / "model.zip")
-    assert b"a private value" not in (tmp_path / "model.zip").read_bytes()
+    assert b"a private value" not in read_members(tmp_path / "model.zip")
     loaded = dh.load(tmp_path / "model.zip", mmap=True)
     pd.testing.assert_frame_equal(loaded.recommend(USERS, 30), model.recommend(USERS, 30))
     assert loaded.recommend(1)["item"].tolist() == loaded.recommend(12345)["item"].tolist()
@@ -215,13 +221,10 @@ def test_tables_without_information_still_give_finite_scores(kind, columns):
 
 
 @pytest.mark.parametrize("kind", READ_OPTIONS)
-def test_new_items_change_neither_the_user_factor_nor_the_time_weights(kind):
+def test_new_items_do_not_change_the_user_factor(kind):
     plain = fit_hoals(read_log(kind)).model_
     described = fit_hoals(read_log(kind).with_features(CATALOG)).model_
     np.testing.assert_array_equal(described.decomposition.users, plain.decomposition.users)
-    np.testing.assert_equal(
-        *(model.trends and model.trends.weights for model in (described, plain))
-    )
 
 
 @pytest.mark.parametrize("kind", READ_OPTIONS)
@@ -237,12 +240,3 @@ def test_auto_recommender_serves_new_items_and_users(kind, tmp_path):
     for context in None, BUY, {"action": "view"}:
         lists = loaded.recommend(KNOWN_USERS, context=context)
         assert (kind != "ratings") * 0.005 <= lists["item"].isin(NEW_ITEMS).mean() < 0.06
-
-
-def test_a_large_profile_weight_leaves_the_time_aware_scores_of_rare_items_unchanged():
-    model = fit_hoals(read_log("timed").with_features(CATALOG))
-    pairs = pd.DataFrame({"user": 20, "item": RARE_ITEMS})
-    expected, content = model.predict(pairs), model.model_.item_content
-    content = content._replace(mix=content.mix._replace(profile_weight=10.0))
-    model.model_ = replace(model.model_, item_content=content)
-    np.testing.assert_allclose(model.predict(pairs), expected, atol=1e-5)

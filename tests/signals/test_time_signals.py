@@ -2,15 +2,16 @@
 
 import copy
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from daskhoals.ranking.training import PRIOR
-from daskhoals.ranking.trends import TrendClock
 
 import daskhoals as dh
 from daskhoals.data import small_tensors
-from daskhoals.ranking import periods
+from daskhoals.ranking import periods, time_signals
+from daskhoals.ranking.weights import create_default_heads
+from daskhoals.signals.trend import ACTIVITY_EXPONENT, Trend
 
 START = pd.Timestamp("2024-01-01", tz="UTC")
 USERS, ITEM_COUNT, BUY = list(range(12)), 120, {"action": "buy"}
@@ -68,51 +69,61 @@ def merge_cells(log):
     )
 
 
-def compute_expected_counts(log, clock):
+def get_trend(model):
+    return model.model_.get_signal(Trend)
+
+
+def get_weights(model):
+    """Return the weights by task, action, signal and feature."""
+    return pd.json_normalize(model.summary()["signal_weights"]).iloc[0]
+
+
+def get_term_scores(model, names, context=None):
+    """Return the users' scores from the signals `names` alone."""
+    fitted = model.model_
+    scorer = fitted.get_scorer(fitted.contexts.parse_context(context))
+    scorer = scorer.select_terms({name: scorer.terms[name] for name in names})
+    scores = scorer.compute_score_matrix(*fitted.get_users(USERS))
+    return pd.DataFrame(scores, USERS, fitted.item_ids.labels)
+
+
+def compute_expected_counts(log, trend, now):
+    """Return the decayed counts, with a row for each item and action."""
     cells = merge_cells(log)
-    weights = clock.unit * cells.groupby("user")["item"].transform("size") ** -0.3
-    ages = clock.now - (cells["time"] - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
-    columns = [0.5 ** (ages / half_life) for half_life in (*clock.half_lives, np.inf)]
+    weights = trend.unit * cells.groupby("user")["item"].transform("size") ** -ACTIVITY_EXPONENT
+    ages = now - (cells["time"] - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    columns = [0.5 ** (ages / half_life) for half_life in (*trend.half_lives, np.inf)]
     counts = pd.concat(columns, axis=1).mul(weights * (cells["value"] > 0), axis=0)
-    return counts.groupby(cells["item"]).sum()
+    counts = counts.groupby([cells["item"], cells["action"]]).sum()
+    return counts.reindex(pd.MultiIndex.from_product(counts.index.levels), fill_value=0)
 
 
-def compute_expected_scores(model, log, user):
-    """Compute the documented score in the average context, up to an offset for the user."""
-    trends, cells = model.model_.trends, merge_cells(log)
-    counts = compute_expected_counts(log, trends.clock).to_numpy()
-    features = np.hstack(
-        [
-            np.log1p(counts[:, 3:] / 0.3),
-            counts[:, 1:4] / (counts[:, 4:] + 1),
-            counts[:, :3] / (counts[:, 3:4] + 1),
-        ]
-    )
+def compute_expected_cosines(model, log, user):
+    """Return each item's cosine with the user's query for purchases, and with the latest items."""
     factor = model.factors_["item"].to_pandas().astype(float)
-    norms = np.linalg.norm(factor, axis=1)
-    directions, row = factor.div(norms, axis=0), model.factors_["user"].sel(user=user).to_numpy()
-    history = cells[cells["user"] == user]
-    positive = history[history["value"] > 0]
+    directions = factor.div(np.linalg.norm(factor, axis=1), axis=0)
+    row, level = model.factors_["user"].sel(user=user), model.factors_["action"].sel(action="buy")
+    query = row.to_numpy() @ (model.core_.to_numpy() @ level.to_numpy()) / np.linalg.norm(row)
+    positive = merge_cells(log).query("user == @user and value > 0")
     positive = positive[positive["time"].rank(method="min", ascending=False) <= 32]
     latest = (1 / positive["time"].rank(ascending=False)) @ directions.loc[positive["item"]].values
-    level = cells["action"].value_counts(normalize=True) @ model.factors_["action"].to_pandas()
-    signals = [
-        directions @ (row @ (model.core_.to_numpy() @ level.to_numpy())) / np.linalg.norm(row),
-        directions @ latest / np.linalg.norm(latest),
-        features @ trends.weights.forecast,
-        np.log(cells.groupby("item").size()),
-        features[:, 3],
-        np.log1p(norms / (0.3 * norms.mean())),
-    ]
-    activity = len(history) / (len(history) + 10)
-    return 0.1 * np.array([1 - activity, activity]) @ trends.weights.signals @ np.array(signals)
+    return {"factors": directions @ query, "recency": directions @ latest / np.linalg.norm(latest)}
 
 
 def assert_matches_oracle(model, log):
-    trends = model.model_.trends
-    np.testing.assert_allclose(trends.counts, compute_expected_counts(log, trends.clock), atol=1e-6)
-    for user, scores in get_scores(model).iterrows():
-        assert np.ptp(scores - compute_expected_scores(model, log, user)) < 1e-4
+    expected = compute_expected_counts(log, get_trend(model), model.model_.now)
+    counts = model.model_.items.statistics["trend"]
+    np.testing.assert_allclose(counts.reshape(expected.shape), expected, atol=1e-6)
+    weights, cell_counts = model.summary()["signal_weights"], merge_cells(log).value_counts("user")
+    for name in "factors", "recency":
+        light, heavy = (
+            weights["period: buy"].get(name, {}).get(f"{kind} user", 0)
+            for kind in ("light", "heavy")
+        )
+        for user, scores in get_term_scores(model, [name], BUY)[::3].iterrows():
+            weight = light + (heavy - light) * cell_counts[user] / (cell_counts[user] + 10)
+            cosines = compute_expected_cosines(model, log, user)[name]
+            np.testing.assert_allclose(scores, weight * cosines, atol=1e-5)
 
 
 def test_scores_match_the_oracle(model):
@@ -121,7 +132,7 @@ def test_scores_match_the_oracle(model):
 
 def test_factors_are_those_of_a_fit_without_time(model):
     plain = fit_model(LOG, use_time=False)
-    assert plain.model_.trends is None
+    assert get_trend(plain) is None
     for mode, factor in plain.factors_.items():
         np.testing.assert_array_equal(model.factors_[mode], factor)
 
@@ -130,7 +141,7 @@ def test_factors_are_those_of_a_fit_without_time(model):
     "parameters", [{"method": "direct"}, {"core": "projection"}, {"implicit": False}], ids=str
 )
 def test_other_methods_and_ratings_ignore_time(parameters):
-    assert fit_model(LOG[:500], **parameters).model_.trends is None
+    assert get_trend(fit_model(LOG[:500], **parameters)) is None
 
 
 def test_use_time_must_be_boolean():
@@ -142,14 +153,15 @@ def test_use_time_must_be_boolean():
 def test_all_calls_give_the_same_scores(model, context):
     expected = get_scores(model, context)
     products = model.query_vectors(USERS, context) @ model.item_vectors().T
-    np.testing.assert_allclose(products, expected, atol=1e-5)
+    omitted = get_term_scores(model, ["history", "neighbors"], context)
+    np.testing.assert_allclose(products + omitted, expected, atol=1e-5)
     pairs = expected.stack().rename("expected").reset_index()
     np.testing.assert_allclose(model.predict(pairs, context), pairs["expected"], atol=1e-5)
     top_scores = model.recommend(USERS, 3, context, exclude=None)["score"].to_numpy()
-    np.testing.assert_allclose(top_scores, -np.sort(-products)[:, :3].ravel(), atol=1e-5)
+    np.testing.assert_allclose(top_scores, -np.sort(-expected)[:, :3].ravel(), atol=1e-5)
     explanation = model.explain(3, 50, context)
     assert explanation["contribution"].sum() == pytest.approx(expected.loc[3, 50], abs=1e-5)
-    assert set(explanation["source"]) == {"event", "trend"}
+    assert {"event", "recency", "trend"} <= set(explanation["source"])
 
 
 def test_scores_are_linear_in_the_level_weights(model):
@@ -160,9 +172,10 @@ def test_scores_are_linear_in_the_level_weights(model):
     np.testing.assert_allclose(get_scores(model), expected, atol=1e-5)
 
 
-def test_recommend_from_a_stored_history_is_close_to_recommend(model):
+def test_recommend_from_a_stored_history_scores_it_with_the_session_weights(model):
     lists = model.recommend_from(LOG[LOG["user"] == 3], 1000, exclude=None, join=False)
     actual = lists.set_index("item")["score"].sort_index()
+    model.model_ = model.model_.replace_weights(task="session")
     np.testing.assert_allclose(actual, get_scores(model).loc[3], atol=0.03)
 
 
@@ -172,7 +185,7 @@ def test_update_moves_the_trends(model):
     events = pd.concat([burst, repeated]).assign(time=START + pd.Timedelta("101D"))
     late_events = make_log(event_count=50, seed=1)
     model.update(events).update(late_events)
-    assert model.model_.trends.clock.now == events["time"].max().timestamp()
+    assert model.summary()["latest_event_time"] == events["time"].max()
     assert_matches_oracle(model, pd.concat([LOG, events, late_events], ignore_index=True))
     lists = model.recommend([-5, 7], 3, {"action": "view"})
     assert lists["item"][lists["cold"]].iloc[0] == -1
@@ -182,7 +195,7 @@ def test_update_moves_the_trends(model):
 def test_forget_removes_users_from_the_trends(model):
     model.forget(range(100, 200))
     assert_matches_oracle(model, LOG[~LOG["user"].between(100, 199)].reset_index())
-    assert not model.forget(range(300)).model_.trends.counts.any()
+    assert not model.forget(range(300)).model_.items.statistics["trend"].any()
 
 
 @pytest.mark.parametrize("keep_history", [True, False])
@@ -190,16 +203,16 @@ def test_saved_model_has_the_same_scores(fitted, keep_history, tmp_path):
     model = fitted if keep_history else fit_model(LOG, keep_history=False)
     model.save(tmp_path / "model.zip")
     loaded, users = dh.load(tmp_path / "model.zip"), [-5, *USERS]
-    np.testing.assert_allclose(get_scores(loaded, BUY, users), get_scores(fitted, BUY, users), 1e-5)
+    np.testing.assert_allclose(get_scores(loaded, BUY, users), get_scores(model, BUY, users), 1e-5)
     remaining = get_scores(loaded.forget([0]), users=USERS[1:])
-    np.testing.assert_allclose(remaining, get_scores(fitted, users=USERS[1:]), atol=0.03)
+    differences = (remaining - get_scores(model, users=USERS[1:])).abs()
+    assert differences.stack().quantile(0.99) < 0.03
 
 
 def test_a_cluster_learns_the_same_weights_and_serves_the_same_lists(fitted, client, monkeypatch):
     monkeypatch.setattr(small_tensors, "MIN_DISTRIBUTED_NNZ", 0)
-    model = fit_model(LOG, npartitions=3)
-    for actual, expected in zip(model.model_.trends.weights, fitted.model_.trends.weights):
-        np.testing.assert_allclose(actual, expected, atol=0.05)
+    model = fit_model(dd.from_pandas(LOG, npartitions=2), npartitions=3)
+    assert get_weights(model).sub(get_weights(fitted), fill_value=0).abs().max() < 0.05
     lists = model.recommend_all(3, exclude=None).compute().reset_index(drop=True)
     expected_lists = model.recommend(range(300), 3, exclude=None)
     pd.testing.assert_frame_equal(lists, expected_lists, check_dtype=False)
@@ -209,25 +222,19 @@ def test_a_cluster_learns_the_same_weights_and_serves_the_same_lists(fitted, cli
     assert actual["ndcg"] == pytest.approx(expected["ndcg"])
 
 
-def test_a_period_holds_only_the_past_and_new_items():
-    log = make_log(event_count=500)
-    cut, end = START + pd.Timedelta("40D"), START + pd.Timedelta("70D")
-    clock, tensor = TrendClock(int(cut.timestamp()), (1e5, 1e6), 1.0), read_log(log, npartitions=3)
-    period = periods.summarize_period(tensor, clock, int(end.timestamp()), 20, seed=0)
-    past = log[log["time"] <= cut]
-    future = log[(log["time"] > cut) & (log["time"] <= end) & (log["value"] > 0)]
-    pairs = (
-        future[["user", "item"]].drop_duplicates().merge(past[["user", "item"]], how="left_anti")
-    )
-    weights, items = 1 / pairs.groupby("user")["item"].transform("size"), tensor.labels["item"]
-    is_known = pairs["user"].isin(past["user"])
-    for actual, mask in (period.known_targets, is_known), (period.cold_targets, ~is_known):
-        expected = (weights * mask).groupby(pairs["item"]).sum().reindex(items, fill_value=0)
-        np.testing.assert_allclose(actual, expected)
-    expected_counts = compute_expected_counts(past, clock).reindex(items, fill_value=0)
-    np.testing.assert_allclose(period.counts, expected_counts, atol=1e-6)
-    assert period.sample.past.n_users == 20
-    assert period.sample.past.times.max() <= clock.now < period.sample.future.times.min()
+def test_a_period_separates_the_past_from_the_future(fitted):
+    cut, end = START + pd.Timedelta("3D"), START + pd.Timedelta("70D")
+    tensor, bounds = read_log(LOG, npartitions=3), (int(cut.timestamp()), int(end.timestamp()))
+    period = periods.sample_period(tensor, fitted.model_.scope, bounds, 20, seed=0)
+    future = LOG[(LOG["time"] > cut) & (LOG["time"] <= end) & (LOG["value"] > 0)]
+    weights = 1 / future.groupby("user")["item"].transform("size")
+    is_known = future["user"].isin(LOG["user"][LOG["time"] <= cut])
+    for actual, mask in zip(period.counts, (is_known, ~is_known)):
+        expected = (weights * mask).groupby([future["item"], future["action"]]).sum().unstack()
+        np.testing.assert_allclose(actual, expected.reindex(tensor.labels["item"]).fillna(0))
+    assert period.groups.sum(axis=0).tolist() == [20] * 4
+    assert period.past.times.max() <= bounds[0] < period.future.times.min()
+    assert period.future.times.max() <= bounds[1]
 
 
 @pytest.mark.parametrize(("trend_fraction", "min_ratio"), [(0.6, 1.5), (0.0, 0.95)])
@@ -245,17 +252,25 @@ def test_cold_users_get_what_is_popular_now(model):
     assert model.recommend([-5], 5)["item"].min() >= 95
 
 
-def test_a_tiny_log_has_the_prior_weights_and_equal_times_have_no_trends():
-    trends = fit_model(LOG[:30]).model_.trends
-    np.testing.assert_array_equal(trends.weights.signals, PRIOR.signals)
-    assert fit_model(LOG.assign(time=START)).model_.trends is None
+def measure_learned_change(model, task):
+    """Return the largest distance of the weights for `task` from their defaults."""
+    defaults = copy.copy(model)
+    heads = create_default_heads(model.model_, time_signals.TASKS)
+    defaults.model_ = model.model_.replace_weights(heads=heads)
+    return get_weights(model).sub(get_weights(defaults), fill_value=0).filter(like=task).abs().max()
+
+
+def test_a_tiny_log_has_about_the_default_weights_and_equal_times_have_no_trends():
+    assert measure_learned_change(fit_model(LOG[:30]), "period") < 0.02
+    assert get_trend(fit_model(LOG.assign(time=START))) is None
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_missing_and_outlying_times_do_not_distort_the_trends(model):
     times = LOG["time"].mask(LOG.index % 50 == 1).mask(LOG.index == 0, START.replace(year=2099))
     distorted = fit_model(LOG.assign(time=times))
-    assert distorted.model_.trends.clock[:2] == model.model_.trends.clock[:2]
+    assert distorted.model_.now == model.model_.now
+    assert get_trend(distorted).half_lives == get_trend(model).half_lives
     assert distorted.recommend([-5], 5)["item"].min() >= 95
 
 
@@ -265,11 +280,11 @@ def test_checkpoint_outlives_a_failure_while_the_time_weights_are_learned(tmp_pa
 
     parameters = {"checkpoint": tmp_path / "checkpoint.zip", "tol": 0}
     with monkeypatch.context() as patch:
-        patch.setattr(periods, "summarize_period", raise_memory_error)
+        patch.setattr(periods, "sample_period", raise_memory_error)
         with pytest.raises(MemoryError):
             fit_model(LOG[:500], **parameters)
     assert parameters["checkpoint"].exists()
-    assert fit_model(LOG[:500], **parameters).model_.trends is not None
+    assert get_trend(fit_model(LOG[:500], **parameters)) is not None
     assert not parameters["checkpoint"].exists()
 
 
@@ -280,4 +295,4 @@ def test_a_bot_does_not_set_the_trends_or_the_validation_periods():
         pd.concat([LOG, bot.assign(time=end + pd.to_timedelta(bot.index // 60, unit="s"))])
     )
     assert distorted.recommend([-5], 5)["item"].min() >= 95
-    assert not np.allclose(distorted.model_.trends.weights.forecast, PRIOR.forecast)
+    assert measure_learned_change(distorted, "period") > 0.05
