@@ -104,11 +104,7 @@ class Signal:
     scores_own_items: ClassVar[bool] = False
 
     def list_features(self, model: FittedModel, task: Task) -> dict[str, float | None]:
-<<<<<<< Updated upstream
         """Return each feature's default weight, as a logit. None stands for ``Fixed(0)``.
-=======
-        """Return each feature's default weight, as a logit, or None if it is not learned.
->>>>>>> Stashed changes
 
         An empty result means that the signal does not take part in `task`.
         """
