@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
@@ -39,6 +39,7 @@ class RemoteFile:
         self.url, self.system, self.path = url, system, path
         protocol = system.protocol
         self.protocols = {protocol} if isinstance(protocol, str) else set(protocol)
+        self.is_object_store = bool(self.protocols & OBJECT_STORE_PROTOCOLS)
 
     def __str__(self) -> str:
         return redact_url(self.url)
@@ -68,7 +69,7 @@ class RemoteFile:
                 yield file
             with redact_errors(self.url):
                 try:
-                    if self.protocols & OBJECT_STORE_PROTOCOLS:
+                    if self.is_object_store:
                         self._upload_object(str(local_path), precondition)
                     else:
                         self._upload_and_rename(str(local_path), precondition)
@@ -94,12 +95,26 @@ class RemoteFile:
                         raise
             return self._download_and_parse(parse)
 
+    def read_ranges(self, ranges: Sequence[Sequence[int]]) -> list[bytes]:
+        """Return the bytes of each (start, stop) in `ranges`, as far as the file has them."""
+        filled = [(start, stop) for start, stop in ranges if start < stop]  # HTTP has no others.
+        starts, stops = map(list, zip(*filled))
+        with redact_errors(self.url):
+            parts = self.system.cat_ranges([self.path] * len(filled), starts, stops)
+            for index, part in enumerate(parts):  # fsspec returns the exceptions.
+                if isinstance(part, Exception):
+                    if starts[index] < self.system.size(self.path):
+                        raise part
+                    parts[index] = b""
+        content = iter(parts)
+        return [next(content) if start < stop else b"" for start, stop in ranges]
+
     def delete_file(self) -> None:
         """Delete the file, and any temporary files left by an interrupted upload."""
         with redact_errors(self.url):
             if self._get_info() is not None:
                 self.system.rm_file(self.path)
-            if not self.protocols & OBJECT_STORE_PROTOCOLS:
+            if not self.is_object_store:
                 self._remove_temporary_files()
 
     def _get_info(self) -> dict | None:

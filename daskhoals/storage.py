@@ -3,7 +3,7 @@
 import io
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -51,6 +51,15 @@ class LocalFile:
         """Return the result of `parse` on one version of the file."""
         with self.path.open("rb") as file:
             return parse(file)
+
+    def read_ranges(self, ranges: Sequence[Sequence[int]]) -> list[bytes]:
+        """Return the bytes of each (start, stop) in `ranges`, as far as the file has them."""
+        parts = []
+        with self.path.open("rb") as file:
+            for start, stop in ranges:
+                file.seek(start)
+                parts.append(file.read(stop - start))
+        return parts
 
     def delete_file(self) -> None:
         """Delete the file, and any temporary files left by an interrupted write."""
@@ -124,9 +133,11 @@ def locate_file(path: PathOrUrl, storage_options: StorageOptions = None) -> Loca
 
 
 def resolve_target(
-    target: FileTarget, storage_options: StorageOptions = None
+    target: FileTarget | LocalFile | RemoteFile, storage_options: StorageOptions = None
 ) -> LocalFile | RemoteFile | OpenFile:
     """Return the file at a local path or an fsspec URL, or wrap an open binary file."""
+    if isinstance(target, LocalFile | RemoteFile):
+        return target
     if isinstance(target, io.TextIOBase) or getattr(target, "closed", False):
         value = redact_text(repr(target))
         raise InputError(f"{value} is closed or in text mode. Open it in mode 'rb' or 'wb'.")

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from daskhoals.als.kernels.context_updates import count_by_level
+from daskhoals.als.scratch import StoredFactor
 from daskhoals.data import Tensor
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.decomposition import Decomposition
@@ -143,10 +144,13 @@ def add_mean_user_prior(
     For users with few entries, popularity predicts better than their solved row alone. The
     multiple is higher in a log of short histories, whose mean row is small.
     """
-    mean = fitted.users.sum(axis=0, dtype=float) / np.count_nonzero(counts)
+    users: np.ndarray | StoredFactor = fitted.users
+    sums = users.column_sums if isinstance(users, StoredFactor) else users.sum(axis=0, dtype=float)
+    mean = sums / np.count_nonzero(counts)
     weight = MEAN_USER_PRIOR_WEIGHT * math.sqrt(compute_short_history_multiplier(counts))
     objective = objective._replace(prior=tuple((weight * mean).tolist()))
-    objective.add_prior(fitted.users, counts)
+    if not isinstance(users, StoredFactor):  # Its rows get the prior when they are read.
+        objective.add_prior(users, counts)
     return objective
 
 

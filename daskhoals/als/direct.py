@@ -19,6 +19,7 @@ from daskhoals.als.kernels.conjugate_gradient import Shrinkage
 from daskhoals.als.kernels.context_updates import ContextParameters
 from daskhoals.als.kernels.core_contraction import from_core_slices, to_core_slices
 from daskhoals.als.regularization_schedule import Schedule
+from daskhoals.als.scratch import collect_user_factor
 from daskhoals.als.state_serialization import State, gather_factor
 from daskhoals.als.tensor_updates import TensorUpdates
 from daskhoals.als.training_loop import TrainingPlan
@@ -95,7 +96,8 @@ def build_initial_state(
 def gather_decomposition(updates: TensorUpdates, state: State) -> Decomposition:
     """Transfer ``state`` to the client as a ``Decomposition``."""
     core, contexts = updates.executor.compute(state["model"])
-    users, items = (gather_factor(updates.executor, state[side]) for side in ("users", "items"))
+    users = collect_user_factor(updates.executor, state["users"])
+    items = gather_factor(updates.executor, state["items"])
     return Decomposition(users, items, contexts, from_core_slices(core, contexts))
 
 

@@ -23,6 +23,7 @@ from daskhoals.als.kernels.balancing import (
 from daskhoals.als.kernels.factors import make_factor_block, make_random_block
 from daskhoals.als.partitioning import UserBlocks
 from daskhoals.als.regularization_schedule import Schedule
+from daskhoals.als.scratch import collect_user_factor
 from daskhoals.als.spectral_initialization import (
     initialize_spectrally,
     supports_spectral_initialization,
@@ -240,7 +241,7 @@ def plan_matrix(
 
     def gather_decomposition(pairs: list[FactorPair]) -> Decomposition:
         [(users, items)] = pairs
-        return Decomposition(gather_factor(executor, users), gather_factor(executor, items))
+        return Decomposition(collect_user_factor(executor, users), gather_factor(executor, items))
 
     matrix = unfold_flat(executor, tensor, blocks, rank, objective)
     warm_start = schedule.initial_factors

@@ -21,6 +21,7 @@ from daskhoals.als.kernels.core_contraction import from_core_slices
 from daskhoals.als.kernels.factors import eigendecompose_gram, make_factor_block
 from daskhoals.als.partitioning import UserBlocks
 from daskhoals.als.regularization_schedule import Schedule
+from daskhoals.als.scratch import collect_user_factor
 from daskhoals.als.state_serialization import gather_factor
 from daskhoals.als.tensor_updates import TensorUpdates
 from daskhoals.als.training_loop import TrainingPlan
@@ -100,8 +101,9 @@ def plan_parallel(
             None, *arguments, ridge, 2 if projection else step_count
         )
         core = from_core_slices(executor.compute(model).core, contexts)
+        collect_users = collect_user_factor if tucker else gather_factor
         decomposition = Decomposition(
-            gather_factor(executor, users), gather_factor(executor, items), contexts, core
+            collect_users(executor, users), gather_factor(executor, items), contexts, core
         )
         if tucker:
             return decomposition

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from daskhoals.als.checkpoints import Checkpoint, TemporaryCheckpoint
 from daskhoals.als.kernels.factors import check_finite
+from daskhoals.als.scratch import ScratchCheckpoint, get_scratch_directory
 from daskhoals.als.state_serialization import History, State
 from daskhoals.execution.deadline import get_remaining_seconds, set_deadline
 from daskhoals.execution.executor import Executor
@@ -78,7 +79,8 @@ def run_training_loop(
     the next graph starts from that snapshot. The scheduler can then release old tasks, and a lost
     worker costs only the sweeps since the snapshot.
     """
-    store = checkpoint or TemporaryCheckpoint()
+    directory = get_scratch_directory()
+    store = checkpoint or (ScratchCheckpoint(directory) if directory else TemporaryCheckpoint())
     snapshot_interval = (
         SNAPSHOT_INTERVAL_SWEEPS if executor.is_distributed or checkpoint else math.inf
     )
@@ -103,7 +105,7 @@ def run_training_loop(
                 pass
             return result
     finally:
-        if isinstance(store, TemporaryCheckpoint):
+        if not isinstance(store, Checkpoint):
             store.discard_snapshot()
 
 
@@ -111,7 +113,7 @@ def _run_sweeps(
     executor: Executor,
     plan: TrainingPlan,
     tol: float,
-    store: Checkpoint | TemporaryCheckpoint,
+    store: Checkpoint | ScratchCheckpoint | TemporaryCheckpoint,
     history: History,
     max_sweep_count: float,
     progress_bar: tqdm,

@@ -1,18 +1,21 @@
 """The base class of the estimators: fitting, fitted attributes, updates and saving."""
 
+import copy
 import threading
 import time
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 import pandas as pd
 from sklearn.base import BaseEstimator
 
+from daskhoals.als.scratch import open_output_directory, use_scratch_directory
 from daskhoals.data import Tensor
 from daskhoals.data.feature_removal import remove_features
 from daskhoals.data.tensor import check_tensor
 from daskhoals.data.timestamps import parse_duration
+from daskhoals.directory import ModelDirectory, is_directory
 from daskhoals.errors import InputError
 from daskhoals.estimators.fit_logging import log_fit_result, log_fit_start
 from daskhoals.estimators.inference_mixin import InferenceMixin
@@ -23,16 +26,18 @@ from daskhoals.locks import get_lock
 from daskhoals.model import batch_ids, erasure, feature_updates, updates
 from daskhoals.model.construction import build_model
 from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.sharded_construction import build_sharded_model
 from daskhoals.model.type_aliases import Ids, Table
 from daskhoals.persistence import model_format
 from daskhoals.persistence.file_versions import FileVersion
+from daskhoals.persistence.model_directory import encode_manifest, get_directory, write_directory
 from daskhoals.persistence.search_index import encode_search_index, restore_search_index
 from daskhoals.ranking.exposure import limit_exposure
 from daskhoals.serving import display, warm_up, xarray_views
 from daskhoals.serving.summary import summarize_model
 from daskhoals.signals.factors import add_decomposition_signals
 from daskhoals.storage import FileTarget
-from daskhoals.urls import StorageOptions
+from daskhoals.urls import PathOrUrl, StorageOptions
 from daskhoals.validation import check_choice
 
 if TYPE_CHECKING:
@@ -112,7 +117,14 @@ class Recommender(InferenceMixin, BaseEstimator):
         """The lock that serializes ``fit``, ``update`` and ``forget``, so no change is lost."""
         return get_lock(id(self))
 
-    def fit(self, tensor: Tensor, y: None = None) -> Self:
+    def fit(
+        self,
+        tensor: Tensor,
+        y: None = None,
+        *,
+        output_directory: PathOrUrl | None = None,
+        storage_options: StorageOptions = None,
+    ) -> Self:
         """Fit the model to a tensor of interactions.
 
         The fit runs on the active ``distributed.Client``, or on local threads if there is none. If
@@ -124,6 +136,13 @@ class Recommender(InferenceMixin, BaseEstimator):
             Training data, from a reader such as ``from_dataframe`` or ``read_parquet``.
         y : None
             Ignored. It exists for compatibility with scikit-learn.
+        output_directory : str or path-like, optional
+            A path or an fsspec URL that the client and all workers can write. The workers store
+            the users' rows and histories there instead of sending them to the client, and the
+            model reads them on demand. It replaces the directory's previous model atomically, and
+            ``load`` opens it.
+        storage_options : dict, optional
+            Options of the file system of `output_directory`, such as credentials.
 
         Returns
         -------
@@ -133,8 +152,8 @@ class Recommender(InferenceMixin, BaseEstimator):
         Raises
         ------
         InputError
-            If `tensor` is not a ``Tensor`` or has no training data, a parameter is invalid, or the
-            fit would exceed the available memory.
+            If `tensor` is not a ``Tensor`` or has no training data, a parameter is invalid, the fit
+            would exceed the available memory, or a worker cannot access `output_directory`.
 
         Examples
         --------
@@ -148,18 +167,51 @@ class Recommender(InferenceMixin, BaseEstimator):
         half_life = getattr(self, "half_life", None)
         if half_life is not None:
             tensor, half_life = tensor.decayed(half_life), parse_duration("half_life", half_life)
-        with self._write_lock:
+        with (
+            self._write_lock,
+            open_output_directory(output_directory, storage_options) as directory,
+        ):
             start_time = time.perf_counter()
             log_fit_start(type(self).__name__, tensor)
-            events = remove_features(tensor)
-            decomposition, objective, sweeps = self._factorize(events)
-            model = build_model(events, decomposition, objective, self.keep_history, half_life)
-            model = feature_updates.attach_feature_tables(add_decomposition_signals(model), tensor)
-            model = limit_exposure(self._extend_model(model, tensor))
-            # One call, which is atomic for a concurrent save.
-            self.__dict__.update(model_=model, _sweeps=sweeps, _file_versions={})
+            model, sweeps = self._fit_model(tensor, half_life, directory)
+            self._set_fitted_state({"model_": model, "_sweeps": sweeps}, directory)
         log_fit_result(type(self).__name__, model, sweeps, time.perf_counter() - start_time)
         return self
+
+    def _fit_model(
+        self, tensor: Tensor, half_life: float | None, directory: ModelDirectory | None
+    ) -> tuple[FittedModel, list[dict[str, Any]]]:
+        """Return the model and its sweeps. With a `directory`, its users are on the workers."""
+        events = remove_features(tensor)
+        # The `_factorize` of a user's subclass may expect the user factor as an array.
+        is_built_in = type(self)._factorize.__module__.startswith("daskhoals.")
+        with use_scratch_directory(directory if is_built_in else None):
+            decomposition, objective, sweeps = self._factorize(events)
+        arguments = events, decomposition, objective, self.keep_history, half_life
+        if directory is None:
+            model = feature_updates.attach_feature_tables(build_model(*arguments), tensor)
+        else:
+            model = build_sharded_model(tensor, *arguments)
+        return limit_exposure(self._extend_model(add_decomposition_signals(model), tensor)), sweeps
+
+    def _set_fitted_state(self, state: dict[str, Any], directory: ModelDirectory | None) -> None:
+        """Set the attributes of a new fit, once the model has been written to any `directory`."""
+        state = state | {"_file_versions": {}}
+        if directory is not None:
+            fitted = copy.copy(self)
+            vars(fitted).update(state)
+            fitted._commit_model(state["model_"], directory)
+            state |= {"model_": fitted.model_, "_file_versions": fitted._file_versions}
+        vars(self).update(state)  # One call, which is atomic for a concurrent save.
+
+    def _commit_model(
+        self, model: FittedModel, directory: ModelDirectory, is_erasure: bool = False
+    ) -> None:
+        """Write `model` to `directory`, and make it the estimator's model."""
+        model, obsolete_names = write_directory(self, model, directory, is_erasure)
+        warm_up.keep_warm(model, self.model_)
+        self.model_ = model
+        directory.delete_files(obsolete_names)
 
     @property
     def factors_(self) -> dict[str, "xr.DataArray"]:
@@ -251,7 +303,8 @@ class Recommender(InferenceMixin, BaseEstimator):
     def forget(self, users: Ids) -> Self:
         """Remove the IDs, factor rows, attributes and history of users from the model.
 
-        Files saved earlier still contain the users, so call `save` again afterward.
+        Files saved earlier still contain the users, so call `save` again afterward. A model that
+        reads its users from a directory is saved there by this call, which rewrites their shards.
 
         Parameters
         ----------
@@ -266,7 +319,8 @@ class Recommender(InferenceMixin, BaseEstimator):
         Raises
         ------
         InputError
-            If the estimator is not fitted, or `users` is not an ID or a flat collection of IDs.
+            If the estimator is not fitted, `users` is not an ID or a flat collection of IDs, or
+            another writer has changed the directory of the model.
 
         Examples
         --------
@@ -277,12 +331,15 @@ class Recommender(InferenceMixin, BaseEstimator):
         """
         with self._write_lock:
             model = erasure.remove_users(self._model, users)
-            warm_up.keep_warm(model, self._model)
-            self.model_ = model
+            if directory := get_directory(self._model):
+                self._commit_model(model, directory, is_erasure=True)
+            else:
+                warm_up.keep_warm(model, self._model)
+                self.model_ = model
         return self
 
     def save(self, path: FileTarget, storage_options: StorageOptions = None) -> None:
-        """Write the fitted estimator to one file, which ``load`` reads.
+        """Write the fitted estimator to one file or to a directory, which ``load`` reads.
 
         The file is replaced atomically, so an interrupted save leaves the previous file intact.
 
@@ -290,7 +347,8 @@ class Recommender(InferenceMixin, BaseEstimator):
         ----------
         path : str, path-like or binary file
             A local path whose directory exists, an fsspec URL such as ``"s3://bucket/model.zip"``,
-            or a file that is open for writing.
+            or a file that is open for writing. A path that is a directory, or ends with a slash,
+            receives the layout of ``fit(output_directory=...)``, and only changes are written.
         storage_options : dict, optional
             Options of the URL's file system, such as credentials.
 
@@ -310,16 +368,24 @@ class Recommender(InferenceMixin, BaseEstimator):
         """
         from daskhoals.persistence import zarr_store  # zarr is slow to import.
 
-        zarr_store.write_tree(path, self._build_tree, storage_options, self)
+        if not is_directory(path, storage_options):
+            zarr_store.write_tree(path, self._build_tree, storage_options, self)
+            return
+        directory = ModelDirectory(cast(PathOrUrl, path), storage_options)
+        with self._write_lock:
+            if directory.is_same(get_directory(self._model)):
+                self._commit_model(self._model, directory)
+            else:
+                directory.delete_files(write_directory(self, self._model, directory)[1])
 
-    def _build_tree(self) -> dict[str, Any]:
-        """Return the content of the model file."""
+    def _build_tree(self, sharded_model: FittedModel | None = None) -> dict[str, Any]:
+        """Return the content of the model file or, given a `sharded_model`, of its manifest."""
         _ = self._model
         fitted = vars(self).copy()  # A consistent snapshot that does not wait for a running fit.
-        model = fitted["model_"].compacted
+        model = sharded_model or fitted["model_"].compacted
         return {
             "estimator": self,
-            "model": model_format.to_tree(model),
+            **(encode_manifest(model) if sharded_model else {"model": model_format.to_tree(model)}),
             "search_index": encode_search_index(model),
             "sweeps": fitted["_sweeps"],
             "more": {key: fitted[attribute] for key, attribute in self._saved_attributes.items()},

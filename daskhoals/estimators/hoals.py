@@ -14,6 +14,7 @@ from daskhoals.als import auto_parameters
 from daskhoals.als.checkpoints import Checkpoint
 from daskhoals.als.kernels.factors import check_finite
 from daskhoals.als.planning import HoalsConfig, plan_hoals
+from daskhoals.als.scratch import get_scratch_directory
 from daskhoals.als.training_loop import run_training_loop
 from daskhoals.cp.compression import decompose_core
 from daskhoals.data import Tensor
@@ -395,9 +396,10 @@ def check_size(tensor: Tensor, config: HoalsConfig) -> None:
     core_bytes += 12 * len(tensor.combinations) * (slice_count if has_core else ranks[0])
     method = config.method if config.tucker else "parallel"
     user_copies, item_copies, cell_bytes = PEAK_MEMORY[method]
+    stores_users = get_scratch_directory() and (config.tucker or config.method != "parallel")
     check_memory(
         user_copies * user_bytes + item_copies * item_bytes + core_bytes + cell_bytes * tensor.nnz,
         f"A model of rank {ranks}",
-        "Lower the rank, or fit on a cluster.",
-        client_bytes=2 * (user_bytes + item_bytes + core_bytes),
+        "Lower the rank, or fit on a cluster with output_directory=.",
+        client_bytes=2 * (user_bytes * (not stores_users) + item_bytes + core_bytes),
     )

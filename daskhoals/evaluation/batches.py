@@ -146,20 +146,11 @@ class QueryBatch(NamedTuple):
 
 
 def build_single_context_part(
-    model: FittedModel, filters: Filters, codes: np.ndarray, context: Context, is_distributed: bool
+    model: FittedModel, filters: Filters, codes: np.ndarray, context: Context
 ) -> BatchPart:
     """Build the queries of the users `codes` (-1 if unseen) in one `context`."""
-    users = model.users
-    ranker = filters.make_ranker(model, context, cold=bool(users.is_cold(codes).any()))
-    if not is_distributed:
-        return BatchPart(RankingSource(ranker, users), codes, build_empty_matrix(len(codes)))
-    # Only these users are sent to the worker, and their cells only if the scores read them.
-    needs_cells = model.scores_need_cells or ranker.inverts_exclusion
-    source = RankingSource(
-        ranker if ranker.inverts_exclusion else ranker._replace(excluded_combinations=None),
-        (users if needs_cells else users._replace(cells=None)).take_users(codes),
-    )
-    return BatchPart(source, np.arange(len(codes)), ranker.get_excluded_items(users, codes))
+    ranker = filters.make_ranker(model, context, cold=bool(model.users.is_cold(codes).any()))
+    return BatchPart(RankingSource(ranker, model.users), codes, build_empty_matrix(len(codes)))
 
 
 def build_multi_context_part(

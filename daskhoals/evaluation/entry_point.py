@@ -212,7 +212,7 @@ def evaluate(
     if not allow_overlap and protocol != "paper":
         _warn_about_overlap(fitted_model.time_range, test_set.test.time_range)
 
-    is_cold = ~fitted_model.users.has_positive_feedback(test_set.users)
+    is_cold = ~fitted_model.user_flags.has_positive_feedback(test_set.users)
     if not isinstance(model, Recommender):
         lists = external_lists.read_lists(fitted_model, model, test_set, context)
         if train is None:
@@ -286,7 +286,7 @@ def _check_metrics(
 ) -> tuple[Metric, ...]:
     """Return the `metrics` that apply. Raise for any other, unless ``"all"`` requested it."""
     if get_list_length(metrics) and not is_all:
-        model.require_history("Measuring novelty or diversity")
+        model.check_history("Measuring novelty or diversity")
     if not (rule_names := rules.get_list_rule_names()):
         return metrics
     names = [metric.name for metric in metrics if metric.kind in FULL_RANKING_METRICS]

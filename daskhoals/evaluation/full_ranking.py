@@ -1,8 +1,7 @@
 """The default protocol, which ranks all items: builds the queries and divides them into tasks."""
 
 from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +9,15 @@ import pandas as pd
 
 from daskhoals.data import Tensor, Vocabulary
 from daskhoals.evaluation.batches import (
-    QueryBatch,
     build_multi_context_part,
     build_single_context_part,
     concatenate_parts,
 )
 from daskhoals.evaluation.list_metrics import fill_list_metrics, get_list_length
 from daskhoals.evaluation.metrics import Metric
-from daskhoals.evaluation.ranking_metrics import compute_ranking_metrics
+from daskhoals.evaluation.ranking_metrics import BatchMetrics, compute_ranking_metrics
 from daskhoals.evaluation.test_set import AlignedTestSet, MetricSums, look_up_codes
-from daskhoals.execution.factory import open_executor
-from daskhoals.execution.task_graph import map_partitions
+from daskhoals.execution.scheduler import get_thread_count
 from daskhoals.kernels.block_construction import filter_cells
 from daskhoals.kernels.csr import CsrMatrix, find_run_boundaries
 from daskhoals.kernels.item_lists import sum_by_item
@@ -28,9 +25,9 @@ from daskhoals.model.contexts import Context
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.inputs import as_frame, as_ids, build_id_mask, is_table
 from daskhoals.model.type_aliases import BoostSpec, ExcludeSpec, Ids, LimitSpec, Table, WhereSpec
+from daskhoals.model.user_batches import map_user_batches
 from daskhoals.serving.attributes import match_items
 from daskhoals.serving.filters import Filters, group_pairs
-from daskhoals.serving.lazy_scatter import LazyScatter
 from daskhoals.serving.recommend import check_exclusion_history
 from daskhoals.signals.factors import Bias, Factors
 
@@ -40,8 +37,8 @@ MAX_SEPARATE_CONTEXTS = 16
 MAX_TASK_QUERIES = 50_000
 # The minimum number of (query, item) scores that justifies the overhead of another task.
 MIN_TASK_SCORES = 2**23
-# Each context in a task has a separate array of item biases. This bounds their total length.
-MAX_TASK_BIASES = 2**22
+# Each context in a batch has a separate array of item biases. This bounds their total length.
+MAX_BATCH_BIASES = 2**22
 
 
 class QueryGroup(NamedTuple):
@@ -49,6 +46,17 @@ class QueryGroup(NamedTuple):
 
     context: Context | None
     rows: np.ndarray
+
+
+class Queries(NamedTuple):
+    """The inputs of one task. `codes` index its users, and the rest is as in ``QueryBatch``."""
+
+    codes: np.ndarray
+    levels: np.ndarray
+    relevant: CsrMatrix
+    banned: CsrMatrix | None
+    candidates: CsrMatrix | None
+    user_ids: np.ndarray | None
 
 
 class EvaluationRules(NamedTuple):
@@ -120,53 +128,34 @@ def score_full_ranking(
     )
     if not len(users):
         return RankingScores([], {}, n_excluded)
-    codes = test_set.users[users]
-    levels = test_set.levels[combinations]
-    groups = _group_queries(model, test_set.context, codes, levels, filters.inverts_exclusion)
-
-    def build_batch(task_groups: list[QueryGroup], is_distributed: bool) -> QueryBatch:
-        parts = [
-            build_multi_context_part(model, filters, codes[rows], levels[rows])
-            if context is None
-            else build_single_context_part(model, filters, codes[rows], context, is_distributed)
-            for context, rows in task_groups
-        ]
-        order = np.concatenate([group.rows for group in task_groups])
-        batch = concatenate_parts(
-            parts,
-            relevant.take_rows(order),
-            banned and banned.take_rows(users[order]),
-            candidates and candidates.take_rows(users[order]),
-        )
-        if rules.temperature is None:
-            return batch
-        return batch._replace(user_ids=user_ids[users[order]].to_numpy())
-
-    # Building a ranker on the client raises argument errors directly, and caches the popularity
-    # counts before several threads need them.
+    codes, levels = test_set.users[users], test_set.levels[combinations]
+    # Building a ranker on the client raises argument errors directly, and caches the search index
+    # before several threads need it.
     context = test_set.context or model.contexts.average
     n_candidates = int(filters.make_ranker(model, context, bool(codes.min() < 0)).candidates.sum())
-    with open_executor() as executor:
-        tasks = _divide_into_tasks(groups, model.n_items, executor.thread_count)
-        # Estimate the bytes of all task inputs, from which LazyScatter decides how to send them.
-        history_nnz = model.user_counts[codes].sum()
-        item_bytes = 2 * model.items.vectors.base.nbytes * len(tasks) + 24 * model.n_items * len(
-            groups
-        )
-        user_bytes = len(codes) * (32 + model.users.rows[0].nbytes) + 24 * history_nnz
-        with closing(LazyScatter(item_bytes + user_bytes)) as inputs:
-            batches = [
-                inputs.add_input(partial(build_batch, task_groups, executor.is_distributed))
-                for task_groups in tasks
-            ]
-            task_results = executor.compute(
-                map_partitions("evaluate", compute_ranking_metrics, batches, tuple(metrics))
-            )
 
-    orders = [np.concatenate([group.rows for group in task_groups]) for task_groups in tasks]
+    def build_task(rows: np.ndarray) -> tuple[np.ndarray, Queries]:
+        task_codes = codes[rows]
+        distinct = np.unique(task_codes[task_codes >= 0])
+        return distinct, Queries(
+            np.where(task_codes < 0, -1, distinct.searchsorted(task_codes)),
+            levels[rows],
+            relevant.take_rows(rows),
+            banned and banned.take_rows(users[rows]),
+            candidates and candidates.take_rows(users[rows]),
+            None if rules.temperature is None else user_ids[users[rows]].to_numpy(),
+        )
+
+    task_count = max(
+        min(len(codes) * model.n_items // MIN_TASK_SCORES, 2 * get_thread_count()),
+        -(-len(codes) // MAX_TASK_QUERIES),
+    )
+    task_rows = np.array_split(np.arange(len(codes)), min(task_count, len(codes)))
+    shared = filters._replace(banned_pairs=None, candidate_pairs=None), test_set.context, metrics
+    task_results = map_user_batches(model, _score_queries, map(build_task, task_rows), shared)
     scores = [
-        MetricSums(users[order], combinations[order], result.sums)
-        for order, result in zip(orders, task_results)
+        MetricSums(users[rows], combinations[rows], result.sums)
+        for rows, result in zip(task_rows, task_results)
     ]
     if get_list_length(metrics):
         scores = [MetricSums(*(np.concatenate(field, axis=-1) for field in zip(*scores)))]
@@ -183,6 +172,36 @@ def score_full_ranking(
     }
     return RankingScores(
         scores, coverage, n_excluded + sum(result.n_excluded for result in task_results)
+    )
+
+
+def _score_queries(
+    model: FittedModel, queries: Queries, shared: tuple[Filters, Context | None, Sequence[Metric]]
+) -> BatchMetrics:
+    """Compute the metrics of `queries`, whose users `model` has."""
+    (filters, requested_context, metrics), (codes, levels, *lists, user_ids) = shared, queries
+    groups = _group_queries(model, requested_context, codes, levels, filters.inverts_exclusion)
+    groups = [group for group in groups if len(group.rows)]
+    results = []
+    for batch_groups in batched(groups, MAX_BATCH_BIASES // model.n_items + 1, strict=False):
+        parts = [
+            build_multi_context_part(model, filters, codes[rows], levels[rows])
+            if context is None
+            else build_single_context_part(model, filters, codes[rows], context)
+            for context, rows in batch_groups
+        ]
+        order = np.concatenate([group.rows for group in batch_groups])
+        item_lists: list = [matrix and matrix.take_rows(order) for matrix in lists]
+        batch = concatenate_parts(parts, *item_lists)
+        batch = batch._replace(user_ids=None if user_ids is None else user_ids[order])
+        results.append(compute_ranking_metrics(batch, metrics))
+    sums, is_recommended, excluded_counts, top_items = zip(*results)
+    inverse_order = np.concatenate([group.rows for group in groups]).argsort()
+    return BatchMetrics(
+        np.concatenate(sums, axis=-1)[..., inverse_order],
+        np.logical_or.reduce(is_recommended),
+        sum(excluded_counts),
+        np.concatenate(top_items)[inverse_order],
     )
 
 
@@ -293,23 +312,3 @@ def _group_queries(
 def _is_plain(model: FittedModel) -> bool:
     """Whether `model` scores by its decomposition alone."""
     return all(isinstance(signal, Factors | Bias) for signal in model.signals)
-
-
-def _divide_into_tasks(
-    groups: list[QueryGroup], n_items: int, thread_count: int
-) -> list[list[QueryGroup]]:
-    """Divide the queries, in the order of `groups`, into tasks of about equal size."""
-    n_lists = sum(len(rows) for _, rows in groups)
-    n_tasks = max(min(n_lists * n_items // MIN_TASK_SCORES, 2 * thread_count), 1)
-    task_size = min(-(-n_lists // n_tasks), MAX_TASK_QUERIES)
-    tasks: list[list[QueryGroup]] = []
-    capacity = 0
-    for context, rows in groups:
-        while len(rows):
-            if not capacity or len(tasks[-1]) * n_items > MAX_TASK_BIASES:
-                tasks.append([])
-                capacity = task_size
-            task_rows, rows = rows[:capacity], rows[capacity:]
-            tasks[-1].append(QueryGroup(context, task_rows))
-            capacity -= len(task_rows)
-    return tasks

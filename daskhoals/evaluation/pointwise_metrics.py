@@ -74,10 +74,10 @@ def _predict_cells(
 
     def predict_chunk(start: int) -> np.ndarray:
         chunk = slice(start, start + PREDICTION_CHUNK_SIZE)
-        codes = test_set.users[users[chunk]], test_set.items[items[chunk]]
-        return predict_pairs(
-            model, model.users, *codes, test_set.levels[contexts[chunk]], test_set.context
-        )
+        distinct, indices = np.unique(test_set.users[users[chunk]], return_inverse=True)
+        codes = np.where(distinct[indices] < 0, -1, indices), test_set.items[items[chunk]]
+        levels = test_set.levels[contexts[chunk]]
+        return predict_pairs(model, model.take_users(distinct), *codes, levels, test_set.context)
 
     return np.concatenate(
         [

@@ -1,6 +1,6 @@
 """The evaluation task, which ranks the items for a batch of queries and computes its metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,11 +42,9 @@ class BatchMetrics(NamedTuple):
     lists: np.ndarray
 
 
-def compute_ranking_metrics(
-    load_batch: Callable[[], QueryBatch], metrics: Sequence[Metric]
-) -> BatchMetrics:
-    """Load a batch of queries and compute their `metrics`, in chunks of bounded size."""
-    full_batch, cutoff = load_batch(), max(metric.k for metric in metrics)
+def compute_ranking_metrics(full_batch: QueryBatch, metrics: Sequence[Metric]) -> BatchMetrics:
+    """Compute the `metrics` of a batch of queries, in chunks of bounded size."""
+    cutoff = max(metric.k for metric in metrics)
     sums, n_excluded = np.zeros((2, len(metrics), len(full_batch.user_codes))), 0
     is_recommended = np.zeros(
         (len(metrics), full_batch.n_items + 1), bool

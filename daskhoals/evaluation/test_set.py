@@ -114,7 +114,7 @@ def align_test_set(
         cells = filter_cells(cells, is_sampled[rows])
         rows, is_requested = cells.compute_row_indices(), context_mask[cells.contexts]
 
-    is_known_user = model.users.has_interactions | model.users.is_personalized
+    is_known_user = model.user_flags.has_interactions | model.user_flags.is_personalized
     users = _get_seen_codes(model.user_ids, is_known_user, test.labels[test.dims[0]])
     items = _get_seen_codes(model.item_ids, model.known_items, test.labels[test.dims[1]])
     _check_known_items(model, test, items)

@@ -20,9 +20,10 @@ from daskhoals.kernels.visits import count_visits
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.item_table import ItemTable
 from daskhoals.model.popularity import add_popularity, count_popularity
+from daskhoals.model.sharded_segment import ShardedSegment
 from daskhoals.model.signal import Scope, Signal
 from daskhoals.model.user_data import UserData
-from daskhoals.model.user_store import UserStore
+from daskhoals.model.user_store import Segment, UserStore
 
 
 def build_model(
@@ -95,12 +96,24 @@ def add_signals(
 
 def add_visits(model: FittedModel, events: PartitionedCollection) -> FittedModel:
     """Give the history of a newly built `model` its ``visits``, from the blocks of `events`."""
-    users, store = model.user_store.first.users, model.user_store
-    assert users.cells is not None
     blocks = events.map(_count_block_visits, model.time_range, model.visit_half_lives)
-    cells = users.cells._replace(visits=np.concatenate(blocks.gather_values()))
-    store = UserStore.from_users(users._replace(cells=cells), store.first.new_ids, store.features)
-    return replace(model, user_store=store)
+    return assign_user_values(model, _assign_visits, blocks)
+
+
+def assign_user_values(
+    model: FittedModel, assign: Callable[[UserData, Any], UserData], blocks: PartitionedCollection
+) -> FittedModel:
+    """Replace the users of a newly built `model` by ``assign(users, values)``.
+
+    `blocks` has an array of values for each partition of the tensor.
+    """
+    first = model.user_store.first
+    if isinstance(first, ShardedSegment):
+        assert first.executor is not None
+        first = first.assign_values(assign, blocks.get_handles(first.executor))
+    else:
+        first = Segment(assign(first.users, np.concatenate(blocks.gather_values())), first.new_ids)
+    return replace(model, user_store=replace(model.user_store, segments=(first,), gram=None))
 
 
 def build_vectors(model: FittedModel, codes: np.ndarray | None = None) -> FittedModel:
@@ -169,6 +182,11 @@ def _count_block(
     events: Cells, signals: Sequence[Signal], scope: Scope, *arguments: Any
 ) -> dict[str, np.ndarray]:
     return count_statistics(summarize_events(events, *arguments), signals, scope)
+
+
+def _assign_visits(users: UserData, visits: np.ndarray) -> UserData:
+    assert users.cells is not None
+    return users._replace(cells=users.cells._replace(visits=visits))
 
 
 def _count_block_visits(events: Cells, *arguments: Any) -> np.ndarray | None:

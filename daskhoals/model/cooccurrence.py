@@ -172,20 +172,32 @@ def compute_transitions(
     return counts._replace(values=counts.values / divisors)
 
 
-def remove_unsupported_edges(graphs: ItemGraphs, cells: Cells, items: np.ndarray) -> ItemGraphs:
-    """Remove the edges between two of `items` that no user of `cells` has both of."""
-    columns = invert_codes(items, len(graphs.nodes))
-    node_columns, edges = columns[graphs.codes], graphs.edges
+def find_edges(graphs: ItemGraphs, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the edges between two of `items`, and the (2, n) indices of their ends in `items`."""
+    node_columns, edges = invert_codes(items, len(graphs.nodes))[graphs.codes], graphs.edges
     sources = node_columns[edges.get_row_indices() % len(graphs.codes)]
     targets = node_columns[edges.indices]
     entries = np.flatnonzero((sources >= 0) & (targets >= 0))
+    return entries, np.array([sources[entries], targets[entries]])
+
+
+def mask_supported_pairs(
+    pairs: np.ndarray, cells: Cells, items: np.ndarray, item_count: int
+) -> np.ndarray:
+    """Mask the (2, n) `pairs` of indices in `items` that some user of `cells` has both of."""
+    if not pairs.size:
+        return np.zeros(0, bool)
+    columns = invert_codes(items, item_count)
     cells = filter_cells(cells, columns[cells.items] >= 0)
-    pairs = columns[cells.items], cells.compute_row_indices()
-    users = csr_array((np.ones(len(cells.items), bool), pairs), (len(items), cells.n_users))
-    is_kept = np.ones(len(edges.indices), bool)
-    if len(entries):
-        is_kept[entries] = (users @ users.T)[sources[entries], targets[entries]]
-    kept = np.flatnonzero(is_kept)
+    entries = columns[cells.items], cells.compute_row_indices()
+    users = csr_array((np.ones(len(cells.items), bool), entries), (len(items), cells.n_users))
+    return (users @ users.T)[pairs[0], pairs[1]]
+
+
+def remove_edges(graphs: ItemGraphs, entries: np.ndarray) -> ItemGraphs:
+    """Return `graphs` without the edges at `entries`."""
+    edges = graphs.edges
+    kept = np.delete(np.arange(len(edges.indices)), entries)
     return graphs._replace(edges=edges.take_entries(kept.searchsorted(edges.indptr), kept))
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from daskhoals.data import Tensor
 from daskhoals.data.reindexing import read_with_schema
-from daskhoals.data.tensor import MAX_HALVINGS, decay_events
+from daskhoals.data.tensor import decay_events
 from daskhoals.data.time_range import (
     GAP_FACTOR,
     HOUR,
@@ -28,6 +28,7 @@ from daskhoals.kernels.cells import Cells
 from daskhoals.model.construction import clip_times
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.type_aliases import Table
+from daskhoals.model.user_data import decay_cells
 
 # A user's key is a hash of the ID with so few bits that it does not identify the user.
 USER_KEY_MASK = 0xFFFF
@@ -62,20 +63,6 @@ class EventBatch(NamedTuple):
     def apply_decay(self, cells: Cells) -> Cells:
         """Decay `cells` of the model to the end of this batch."""
         return decay_cells(cells, self.decay_factor)
-
-
-def decay_cells(cells: Cells, decay_factor: float) -> Cells:
-    """Multiply the weights of `cells`, or the values if it has none, by `decay_factor`."""
-    if decay_factor == 1:
-        return cells
-    field = "values" if cells.weights is None else "weights"
-    original = getattr(cells, field)
-    # However many updates follow, an old event never underflows to an observed zero.
-    min_magnitude = np.minimum(np.abs(original), np.float32(2.0**-MAX_HALVINGS))
-    decayed = np.copysign(
-        np.maximum(np.abs(original) * np.float32(decay_factor), min_magnitude), original
-    )
-    return cells._replace(**{field: decayed})
 
 
 def get_latest_time(time_range: tuple[int, ...] | None) -> int:

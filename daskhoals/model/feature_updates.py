@@ -25,7 +25,7 @@ def attach_feature_tables(model: FittedModel, tensor: Tensor) -> FittedModel:
             codes = np.flatnonzero(~table.is_added).astype(np.int32)
             model = add_labels(model, ExtendedLabels(tensor.labels[mode], codes, codes[:0]))
     users, items = (table and replace(table, is_added=None) for table in tensor.features)
-    store = replace(model.user_store.compacted, features=users)
+    store = replace(model.user_store.merged, features=users)
     return replace(
         model, user_store=store, items=replace(model.items, features=items).merge_patches(0)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,7 +12,6 @@ from daskhoals.als.kernels.fold_in import FoldInSolver
 from daskhoals.data import Schema, Vocabulary
 from daskhoals.data.feature_table import FeatureTable
 from daskhoals.errors import InputError
-from daskhoals.kernels.block_construction import filter_cells
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import CsrMatrix
 from daskhoals.kernels.decomposition import Decomposition, combine_context_rows, contract_core
@@ -27,7 +26,7 @@ from daskhoals.model.popularity import add_popularity, count_popularity
 from daskhoals.model.scoring import Scorer
 from daskhoals.model.signal import Scope, Signal
 from daskhoals.model.type_aliases import IdArray
-from daskhoals.model.user_data import UserData
+from daskhoals.model.user_data import UserData, mark_users_without_preference
 from daskhoals.model.user_store import UserStore
 
 # The size limit of the scorer cache, which bounds its memory when requests use many contexts.
@@ -41,7 +40,8 @@ class FittedModel:
     """An immutable fitted model. ``update`` and ``forget`` create a new instance.
 
     An unknown label has the code -1. A request reads its users through `get_users`. The properties
-    that describe all users, such as `users` and `cells`, compact the user store first.
+    that describe all users, such as `users` and `cells`, compact the user store first. In a
+    sharded model they read every shard, unlike `user_ids`, `user_counts` and `user_flags`.
 
     Attributes
     ----------
@@ -115,8 +115,8 @@ class FittedModel:
 
     @property
     def compacted(self) -> FittedModel:
-        """An equal model whose users and items are in plain arrays."""
-        store, items = self.user_store.compacted, self.items.merge_patches(0)
+        """An equal model whose items are in plain arrays, and whose users are in one segment."""
+        store, items = self.user_store.merged, self.items.merge_patches(0)
         if store is self.user_store and items is self.items:
             return self
         return replace(self, user_store=store, items=items)
@@ -201,14 +201,14 @@ class FittedModel:
         if self.items.popularity is not None:
             return self.items.popularity
         arguments = len(self.combinations), self.n_items, bool(self.half_life)
-        chunks = (users.cells for users in self.user_store.iterate_users())
-        return add_popularity((count_popularity(c, *arguments) for c in chunks if c), self.n_items)
+        combine = partial(add_popularity, n_items=self.n_items)
+        return self.user_store.reduce_users(_count_user_popularity, combine, *arguments)
 
     # Users
 
     @property
     def keeps_history(self) -> bool:
-        return self.user_store.first.users.cells is not None
+        return self.user_store.first.empty_users.cells is not None
 
     def get_users(self, ids: Sequence | IdArray | pd.Series) -> tuple[UserData, np.ndarray]:
         """Return the data of the users `ids`, and their codes in it (-1 if unknown)."""
@@ -216,23 +216,40 @@ class FittedModel:
         distinct, codes = keys, np.arange(len(keys))
         if len(keys) > 1:
             distinct, codes = np.unique(keys, return_inverse=True)
-        users = self.mark_cold_users(self.user_store.gather_users(distinct))
+        return self._gather_users(self.user_store, distinct), np.where(keys < 0, -1, codes)
+
+    def take_users(self, codes: np.ndarray) -> UserData:
+        """Return ``users.take_users(codes)``, without reading the other users."""
+        return self._gather_users(self.user_store.merged, codes)
+
+    def _gather_users(self, store: UserStore, keys: np.ndarray) -> UserData:
+        users = self.mark_cold_users(store.gather_users(keys))
         if self.user_regression and not users.counts.all():
-            features = self.user_store.gather_features(distinct)
-            users = predict_described_users(users, features, self.user_regression)
-        return users, np.where(keys < 0, -1, codes)
+            users = predict_described_users(
+                users, store.gather_features(keys), self.user_regression
+            )
+        return users
+
+    @cached_property
+    def user_flags(self) -> UserData:
+        """`users`, of which only the counts and ``has_preference`` may be used."""
+        store = self.user_store.merged
+        if not store.first.is_sharded:
+            return self.users
+        counts = store.first.counts
+        mask = counts > 0
+        if self.has_factors and not self.predicts_ratings:
+            has_preferences = self.objective.has_preferences
+            mask = store.reduce_users(_mask_preferences, np.concatenate, has_preferences)
+        if self.user_regression and store.features:
+            mask |= (counts == 0) & (np.diff(store.features.encoding.matrix.indptr) > 0)
+        return UserData(np.zeros((len(counts), 0), np.float32), None, counts, has_preference=mask)
 
     def mark_cold_users(self, users: UserData) -> UserData:
         """Return `users` with ``has_preference`` False for those without positive feedback."""
         if not self.has_factors or self.predicts_ratings:
             return users
-        # With biases, a zero factor row is a valid fit: the biases alone give the user's scores.
-        has_interactions, cells = users.has_interactions, users.cells
-        has_preference = has_interactions & (users.rows.any(axis=1) | (users.biases is not None))
-        if self.objective.has_preferences and cells and cells.values.min(initial=1) <= 0:
-            has_preference &= np.diff(filter_cells(cells, cells.values > 0).indptr) > 0
-        is_redundant = (has_preference == has_interactions).all()
-        return users if is_redundant else users._replace(has_preference=has_preference)
+        return mark_users_without_preference(users, self.objective.has_preferences)
 
     @cached_property
     def users(self) -> UserData:
@@ -242,15 +259,15 @@ class FittedModel:
 
     @property
     def user_ids(self) -> Vocabulary:
-        return self.user_store.compacted.first.new_ids
+        return self.user_store.merged.first.new_ids
 
     @property
     def user_counts(self) -> np.ndarray:
-        return self.user_store.compacted.first.users.counts
+        return self.user_store.merged.first.counts
 
     @property
     def user_features(self) -> FeatureTable | None:
-        return self.user_store.compacted.features
+        return self.user_store.merged.features
 
     @property
     def cells(self) -> Cells | None:
@@ -313,7 +330,7 @@ class FittedModel:
 
     @cached_property
     def fold_in(self) -> FoldInSolver:
-        no_users = self.user_store.first.users.slice_range(0, 0)
+        no_users = self.user_store.first.empty_users
         decomposition = self.build_decomposition(no_users, self.items.factor, self.items.biases)
         return FoldInSolver(decomposition, self.objective, self.combinations, self.items.gram)
 
@@ -401,3 +418,12 @@ class FittedModel:
             any(signal.has_adjustments for signal in signals),
             None if is_known.all() else is_known,
         )
+
+
+def _count_user_popularity(users: UserData, *arguments: Any) -> CsrMatrix:
+    assert users.cells is not None
+    return count_popularity(users.cells, *arguments)
+
+
+def _mask_preferences(users: UserData, has_preferences: bool) -> np.ndarray:
+    return mark_users_without_preference(users, has_preferences).is_personalized

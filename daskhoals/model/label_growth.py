@@ -8,10 +8,9 @@ import numpy as np
 from daskhoals.data import Tensor, Vocabulary
 from daskhoals.data.label_extension import ExtendedLabels, invert_codes
 from daskhoals.data.reindexing import merge_labels
-from daskhoals.kernels.block_construction import renumber_kept_codes, translate_codes
+from daskhoals.kernels.block_construction import renumber_kept_codes
 from daskhoals.model.actions import Actions
 from daskhoals.model.fitted_model import FittedModel
-from daskhoals.model.user_store import UserStore
 
 
 def add_items(model: FittedModel, extended: ExtendedLabels) -> FittedModel:
@@ -27,11 +26,11 @@ def add_items(model: FittedModel, extended: ExtendedLabels) -> FittedModel:
 
 def add_users(model: FittedModel, extended: ExtendedLabels) -> FittedModel:
     """Move the compacted users of the model to the extended codes."""
-    store = model.user_store.compacted
+    store = model.user_store.merged
     if len(extended.labels) > store.user_count:
         keys = invert_codes(extended.label_codes, len(extended.labels))
         ids = Vocabulary(extended.labels, store.first.new_ids.legacy)
-        store = UserStore.from_users(store.gather_users(keys), ids, store.gather_features(keys))
+        store = store.select_users(keys, ids)
     return replace(model, user_store=store)
 
 
@@ -96,8 +95,6 @@ def remove_unused_levels(model: FittedModel, had_cells: np.ndarray) -> FittedMod
         return tuple(np.asarray(array)[mask] for array, mask in zip(arrays, level_masks))
 
     store, shared, biases = model.user_store, model.shared, model.shared.biases
-    users, cells = store.first.users, model.require_history("An erasure")
-    cells = cells._replace(contexts=translate_codes(renumber_kept_codes(is_kept), cells.contexts))
     biases = biases and biases._replace(contexts=select_levels(biases.contexts))
     weights = tuple(tuple(w.tolist()) for w in select_levels(model.objective.level_weights))
     levels = {mode: labels[mask] for (mode, labels), mask in zip(model.levels.items(), level_masks)}
@@ -116,9 +113,7 @@ def remove_unused_levels(model: FittedModel, had_cells: np.ndarray) -> FittedMod
         combination_counts=model.combination_counts[is_kept],
         shared=shared._replace(contexts=select_levels(shared.contexts), biases=biases),
         objective=model.objective._replace(level_weights=weights),
-        user_store=UserStore.from_users(
-            users._replace(cells=cells), model.user_ids, store.features
-        ),
+        user_store=store.add_combinations(renumber_kept_codes(is_kept), int(is_kept.sum())).merged,
         actions=actions,
         heads=heads,
     )

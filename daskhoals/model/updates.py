@@ -62,7 +62,7 @@ def add_events(model: FittedModel, events: Table | Tensor) -> FittedModel:
         model, users = _solve_rows(model, keys, users, old.counts, solved_users, due_items)
     store = model.user_store.assign_users(keys, users, added, model.objective)
     if store.changed_count > MAX_CHANGED_USER_FRACTION * len(store.first):
-        store = store.compacted
+        store = store.merged
     return replace(model, user_store=store, items=model.items.merge_patches())
 
 
@@ -97,7 +97,7 @@ def _advance_time(model: FittedModel, batch: EventBatch) -> FittedModel:
     )
     if batch.decay_factor != 1:
         # A cell's popularity is capped, so it does not decay in proportion and is counted again.
-        store = model.user_store.map_values(batch.apply_decay)
+        store = model.user_store.decay(batch.decay_factor)
         advanced = replace(advanced, user_store=store, items=replace(items, popularity=None))
     statistics = {
         signal.name: signal.decay_statistics(

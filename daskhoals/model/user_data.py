@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskhoals.kernels.block_construction import concatenate_blocks
+from daskhoals.data.tensor import MAX_HALVINGS
+from daskhoals.kernels.block_construction import concatenate_blocks, filter_cells
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.item_lists import slice_users, take_users
 
@@ -90,6 +91,10 @@ class UserData(NamedTuple):
 
         return UserData(*map(take_field, self))
 
+    def decay(self, factor: float) -> UserData:
+        """Return the users with their cells decayed by `factor`."""
+        return self._replace(cells=self.cells and decay_cells(self.cells, factor))
+
     def slice_range(self, start: int, stop: int) -> UserData:
         """Return a range of users, renumbered from 0, without copying their rows or cells."""
 
@@ -99,3 +104,28 @@ class UserData(NamedTuple):
             return None if values is None else values[start:stop]
 
         return UserData(*map(slice_field, self))
+
+
+def decay_cells(cells: Cells, decay_factor: float) -> Cells:
+    """Multiply the weights of `cells`, or the values if it has none, by `decay_factor`."""
+    if decay_factor == 1:
+        return cells
+    field = "values" if cells.weights is None else "weights"
+    original = getattr(cells, field)
+    # However many updates follow, an old event never underflows to an observed zero.
+    min_magnitude = np.minimum(np.abs(original), np.float32(2.0**-MAX_HALVINGS))
+    decayed = np.copysign(
+        np.maximum(np.abs(original) * np.float32(decay_factor), min_magnitude), original
+    )
+    return cells._replace(**{field: decayed})
+
+
+def mark_users_without_preference(users: UserData, has_preferences: bool) -> UserData:
+    """Set ``has_preference`` False for a zero row and, with `has_preferences`, no positive cell."""
+    # With biases, a zero factor row is a valid fit: the biases alone give the user's scores.
+    has_interactions, cells = users.has_interactions, users.cells
+    has_preference = has_interactions & (users.rows.any(axis=1) | (users.biases is not None))
+    if has_preferences and cells and cells.values.min(initial=1) <= 0:
+        has_preference &= np.diff(filter_cells(cells, cells.values > 0).indptr) > 0
+    is_redundant = (has_preference == has_interactions).all()
+    return users if is_redundant else users._replace(has_preference=has_preference)

@@ -7,7 +7,7 @@ the code in the first segment, or the next unused number, so a new ID renumbers 
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,12 @@ from daskhoals.als.incremental_update import compute_user_gram
 from daskhoals.data import Vocabulary
 from daskhoals.data.feature_table import FeatureTable
 from daskhoals.data.label_extension import extend_labels, invert_codes
+from daskhoals.execution.task_graph import SPLIT_EVERY
 from daskhoals.kernels.block_construction import (
     concatenate_block_stream,
     count_codes,
     translate_codes,
 )
-from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import CsrMatrix, build_indptr
 from daskhoals.kernels.jit import compile_kernel, require_contiguous
 from daskhoals.kernels.objective import Objective
@@ -52,9 +52,13 @@ class Segment:
     new_ids : Vocabulary
     new_keys : array or None
         The key of each of `new_ids`. It is None in the first segment.
+    counts : array
+        Those of `users`.
     gram : array or None
         The result of ``compute_user_gram`` for `users`, once it has been computed.
     """
+
+    is_sharded = False
 
     def __init__(
         self,
@@ -64,11 +68,39 @@ class Segment:
         new_keys: np.ndarray | None = None,
     ) -> None:
         self.users, self.new_ids, self.keys, self.new_keys = users, new_ids, keys, new_keys
+        self.counts = users.counts
         self.gram: np.ndarray | None = None
         self._scan_count = 0
 
     def __len__(self) -> int:
-        return len(self.users.rows)
+        return len(self.counts)
+
+    @cached_property
+    def empty_users(self) -> UserData:
+        """No users, but with the fields and the types of `users`."""
+        return self.users.take_users(np.arange(0))
+
+    def take_users(self, indices: np.ndarray) -> UserData:
+        return self.users.take_users(indices)
+
+    def reduce_users[Result](
+        self, function: Callable[[UserData], Result], combine: Callable[[list[Any]], Result]
+    ) -> Result:
+        """Combine the results of `function` for each chunk of `users`, in order."""
+        results: list[Result] = []
+        for start in range(0, max(len(self), 1), CHUNK_USER_COUNT):
+            stop = min(start + CHUNK_USER_COUNT, len(self))
+            results.append(function(self.users.slice_range(start, stop)))
+            results = results if len(results) < SPLIT_EVERY else [combine(results)]
+        return combine(results)
+
+    def decay(self, factor: float) -> Segment:
+        """Return the segment with its cells decayed by `factor`."""
+        return Segment(self.users.decay(factor), self.new_ids, self.keys, self.new_keys)
+
+    def select_users(self, sources: np.ndarray, patch: UserData, ids: Vocabulary) -> Segment | None:
+        """Return a segment that refers to these users without a copy, or None if there is none."""
+        return None
 
     def locate_keys(self, keys: np.ndarray) -> np.ndarray:
         """Return the index of each of `keys` in `users`, or -1."""
@@ -86,10 +118,7 @@ class Segment:
             index = self._users_by_item
             indices = index.take_rows(items[items < index.n_rows]).indices
         else:
-            item_mask = np.zeros(item_count, bool)
-            item_mask[items] = True
-            entries = _find_entries(require_contiguous(cells.items), item_mask)
-            indices = cells.indptr.searchsorted(entries, "right") - 1
+            indices = scan_item_users(cells.indptr, cells.items, items, item_count)
         return indices if self.keys is None else self.keys[indices]
 
     @cached_property
@@ -143,8 +172,11 @@ class UserStore:
         return cls((Segment(users, ids),), int(np.count_nonzero(users.counts)), features)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        store = self.compacted
-        return UserStore.from_users, (store.first.users, store.first.new_ids, store.features)
+        store = self.merged
+        first = store.first
+        first = first if first.is_sharded else Segment(first.users, first.new_ids)
+        codes = store.item_codes, store.combination_codes
+        return UserStore, ((first,), store.active_count, store.features, *codes, store.gram)
 
     @property
     def first(self) -> Segment:
@@ -194,6 +226,17 @@ class UserStore:
         for start in range(0, max(len(keys), 1), CHUNK_USER_COUNT):
             yield self.gather_users(keys[start : start + CHUNK_USER_COUNT])
 
+    def reduce_users[Result](
+        self, function: Callable[..., Result], combine: Callable[[list[Any]], Result], *args: object
+    ) -> Result:
+        """Combine ``function(users, *args)`` of chunks of all users, in the order of their IDs.
+
+        The tasks of a sharded store run on the active cluster.
+        """
+        store = self.merged
+        codes = store.item_codes, store.combination_codes
+        return store.first.reduce_users(partial(_call_with_codes, function, codes, args), combine)
+
     def find_item_users(self, items: np.ndarray, item_count: int) -> np.ndarray:
         """Return the keys of the users with a cell of any of `items`, possibly repeated."""
         keys = items if self.item_codes is None else _invert_keys(self.item_codes)[items]
@@ -204,7 +247,7 @@ class UserStore:
         return replace(self, item_codes=_extend_keys(self.item_codes, codes, item_count))
 
     def add_combinations(self, codes: np.ndarray, count: int) -> UserStore:
-        """Move each combination ``c`` to ``codes[c]``, and give keys to the other codes."""
+        """Move each combination ``c`` to ``codes[c]``, or remove it (-1). Other codes get keys."""
         return replace(self, combination_codes=_extend_keys(self.combination_codes, codes, count))
 
     def with_gram(self, objective: Objective) -> UserStore:
@@ -213,8 +256,7 @@ class UserStore:
             return self
         assert len(self.segments) == 1  # An update sets the Gram matrix before it adds a segment.
         if self.first.gram is None:
-            users = self.first.users
-            self.first.gram = compute_user_gram(users.rows, users.counts, objective)
+            self.first.gram = self.first.reduce_users(partial(_compute_gram, objective), sum)
         return replace(self, gram=self.first.gram)
 
     def assign_users(
@@ -239,37 +281,71 @@ class UserStore:
             self, segments=tuple(segments), active_count=self.active_count + added_count, gram=gram
         )
 
-    def map_values(self, function: Callable[[Cells], Cells]) -> UserStore:
-        """Apply `function`, which may change only the values and weights, to all cells."""
-        segments = (
-            Segment(
-                part.users._replace(cells=part.users.cells and function(part.users.cells)),
-                part.new_ids,
-                part.keys,
-                part.new_keys,
-            )
-            for part in self.segments
-        )
-        return replace(self, segments=tuple(segments))
+    def decay(self, factor: float) -> UserStore:
+        """Return the store with all cells decayed by `factor`."""
+        return replace(self, segments=tuple(segment.decay(factor) for segment in self.segments))
+
+    def select_users(self, keys: np.ndarray, ids: Vocabulary) -> UserStore:
+        """Return a store of one segment that has the users `keys` (-1 if new), with the `ids`.
+
+        It is compact, unless this store is sharded: then it refers to the same shards.
+        """
+        first, features = self.first, self.gather_features(keys)
+        if first.is_sharded:
+            sources, changes = first.locate_keys(keys), self.merge_changes()
+            if changes is not None:
+                sources[changes.locate_keys(keys) >= 0] = -1
+            patched = np.flatnonzero(sources < 0)
+            sources[patched] = ~np.arange(len(patched))
+            patch = _gather_users(self.segments, keys[patched])
+            if (segment := first.select_users(sources, patch, ids)) is not None:
+                active_count = int(np.count_nonzero(segment.counts))
+                codes = self.item_codes, self.combination_codes
+                return UserStore((segment,), active_count, features, *codes)
+        return UserStore.from_users(self._copy_users(keys), ids, features)
+
+    def take_batch(self, codes: np.ndarray) -> UserStore:
+        """Return a store of the distinct, ascending `codes` of the sorted IDs, for a task."""
+        store = self.merged if len(codes) else self
+        first = store.first
+        # A slice of a string index would pickle all IDs.
+        ids = Vocabulary(first.new_ids.labels.take(codes), first.new_ids.legacy)
+        if first.is_sharded or not len(codes) or codes[-1] - codes[0] >= len(codes):
+            return store.select_users(codes, ids)
+        users = first.users.slice_range(codes[0], codes[-1] + 1)
+        return UserStore.from_users(users, ids, store.gather_features(codes))
+
+    def merge_changes(self) -> Segment | None:
+        """Return the segments that updates have appended as one, or None if there are none."""
+        return reduce(_merge_segments, self.segments[1:]) if len(self.segments) > 1 else None
+
+    @property
+    def merged(self) -> UserStore:
+        """An equal store of one segment, in which a user's key is the code of the sorted ID."""
+        is_recoded = self.item_codes is not None or self.combination_codes is not None
+        is_merged = len(self.segments) == 1 and (self.first.is_sharded or not is_recoded)
+        return self if is_merged else self._merged
 
     @property
     def compacted(self) -> UserStore:
-        """An equal store of one segment, in which keys are the codes of the sorted IDs."""
-        return self if self._is_compact else self._compacted
-
-    @property
-    def _is_compact(self) -> bool:
-        is_recoded = self.item_codes is not None or self.combination_codes is not None
-        return len(self.segments) == 1 and not is_recoded
+        """`merged`, with all users in memory and with cells in the model's codes."""
+        store = self.merged
+        return store._loaded if store.first.is_sharded else store
 
     @cached_property
-    def _compacted(self) -> UserStore:
+    def _merged(self) -> UserStore:
         new_ids, new_keys = Vocabulary(self.first.new_ids.labels[:0]), np.zeros(0, np.int64)
         for segment in self.segments[1:]:
             new_ids, new_keys = _merge_ids(new_ids, new_keys, segment.new_ids, segment.new_keys)
         ids, keys = _merge_ids(self.first.new_ids, np.arange(len(self.first)), new_ids, new_keys)
-        store = UserStore.from_users(self._copy_users(keys), ids, self.gather_features(keys))
-        return replace(store, gram=self.gram)
+        return replace(self.select_users(keys, ids), gram=self.gram)
+
+    @cached_property
+    def _loaded(self) -> UserStore:
+        users = self.gather_users(np.arange(self.user_count))
+        return replace(
+            UserStore.from_users(users, self.first.new_ids, self.features), gram=self.gram
+        )
 
     def _copy_users(self, keys: np.ndarray) -> UserData:
         """Gather the users with `keys`, without a second copy of their cells."""
@@ -277,11 +353,31 @@ class UserStore:
         def strip_cells(segment: Segment) -> Segment:
             return Segment(segment.users._replace(cells=None), segment.new_ids, segment.keys)
 
+        if self.first.is_sharded:
+            return self.gather_users(keys)
         users = _gather_users(list(map(strip_cells, self.segments)), keys)
         if self.first.users.cells is None:
             return users
         blocks: Any = (chunk.cells for chunk in self.iterate_users(keys))
         return users._replace(cells=concatenate_block_stream(blocks, int(users.counts.sum())))
+
+
+def scan_item_users(
+    indptr: np.ndarray, cell_items: np.ndarray, items: np.ndarray, item_count: int
+) -> np.ndarray:
+    """Return the user index of each cell whose element of `cell_items` is one of `items`."""
+    item_mask = np.zeros(item_count, bool)
+    item_mask[items] = True
+    entries = _find_entries(require_contiguous(cell_items), item_mask)
+    return indptr.searchsorted(entries, "right") - 1
+
+
+def _compute_gram(objective: Objective, users: UserData) -> np.ndarray:
+    return compute_user_gram(users.rows, users.counts, objective)
+
+
+def _call_with_codes(function: Callable, codes: tuple, args: tuple, users: UserData) -> Any:
+    return function(_translate_cells(users, *codes), *args)
 
 
 def _invert_keys(codes: np.ndarray) -> np.ndarray:
@@ -290,7 +386,7 @@ def _invert_keys(codes: np.ndarray) -> np.ndarray:
 
 def _extend_keys(key_codes: np.ndarray | None, codes: np.ndarray, count: int) -> np.ndarray:
     new_codes = np.flatnonzero(invert_codes(codes, count) < 0)
-    old_codes = codes if key_codes is None else codes[key_codes]
+    old_codes = codes if key_codes is None else np.where(key_codes < 0, -1, codes[key_codes])
     return np.concatenate([old_codes, new_codes], dtype=np.int32)
 
 
@@ -312,11 +408,11 @@ def _gather_users(segments: Sequence[Segment], keys: np.ndarray) -> UserData:
     for segment in segments[:0:-1]:
         indices = segment.locate_keys(keys[pending])
         if (is_found := indices >= 0).any():
-            parts.append(segment.users.take_users(indices[is_found]))
+            parts.append(segment.take_users(indices[is_found]))
             members.append(pending[is_found])
             pending = pending[~is_found]
     if len(pending) or not parts:
-        parts.append(segments[0].users.take_users(segments[0].locate_keys(keys[pending])))
+        parts.append(segments[0].take_users(segments[0].locate_keys(keys[pending])))
         members.append(pending)
     if len(parts) == 1:
         return parts[0]

@@ -39,10 +39,11 @@ def write_archive(
     attributes: dict[str, Any],
     arrays: Mapping[str, np.ndarray | pd.Index],
     comment: bytes = b"",
+    offsets: dict[str, int] | None = None,
 ) -> str:
     """Write a group with `attributes` and `arrays` to `file`, and return the archive's digest.
 
-    An index must hold strings.
+    An index must hold strings. `offsets` receives the position in `file` of each numeric array.
     """
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
@@ -55,6 +56,8 @@ def write_archive(
                 _write_strings(group, name, array)
             else:
                 _write_numbers(archive, group, name, array)
+                if offsets is not None:
+                    offsets[name] = archive.start_dir - array.nbytes
         for name, content in pending_members.items():
             archive.writestr(name, content.to_bytes())
         return compute_digest(archive)

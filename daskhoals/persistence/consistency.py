@@ -8,6 +8,9 @@ from daskhoals.kernels.patched_rows import PatchedRows
 from daskhoals.kernels.propagation import ItemGraphs
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.item_table import ItemArray
+from daskhoals.model.shard_file import get_columns
+from daskhoals.model.sharded_segment import ShardedSegment
+from daskhoals.model.user_data import UserData
 
 
 def check_consistency(model: FittedModel) -> None:
@@ -51,6 +54,38 @@ def check_consistency(model: FittedModel) -> None:
     ]
     if not all(conditions):
         raise ValueError("the shapes or indices of its arrays are inconsistent")
+
+
+def check_sharded_store(model: FittedModel, key_counts: dict[str, int]) -> None:
+    """Raise ``ValueError`` if the users that a manifest describes do not fit `model`."""
+    store, first = model.user_store, model.user_store.first
+    assert isinstance(first, ShardedSegment)
+    layout = _get_layout(first.empty_users)
+    conditions = [
+        len(first.new_ids) == len(first.counts) == first.bounds[-1],
+        not store.features or len(store.features.has_row) == len(first),
+        store.item_codes is None or _are_valid_codes(store.item_codes, model.n_items),
+        store.combination_codes is None
+        or _are_valid_codes(store.combination_codes + 1, len(model.combinations) + 1),
+        *({k: c[1:] for k, c in shard.columns.items()} == layout for shard in first.shards),
+    ]
+    for segment in store.segments[1:]:
+        cells = segment.users.cells
+        assert cells is not None and segment.keys is not None
+        conditions += [
+            _get_layout(segment.users) == layout,
+            _is_csr(cells.indptr, len(segment.keys), cells.entry_arrays),
+            *(_are_valid_codes(getattr(cells, key), size) for key, size in key_counts.items()),
+        ]
+    if not all(conditions):
+        raise ValueError("the shapes or indices of its users are inconsistent")
+
+
+def _get_layout(users: UserData) -> dict[str, tuple]:
+    return {
+        name: (array.dtype.newbyteorder("<").str, array.shape[1:])
+        for name, array in get_columns(users).items()
+    }
 
 
 def _is_item_array(array: ItemArray, item_count: int) -> bool:

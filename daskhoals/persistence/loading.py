@@ -1,13 +1,16 @@
 """``dh.load``: from a model file's class name to the estimator."""
 
 import pkgutil
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
+from daskhoals.directory import ModelDirectory, is_directory
 from daskhoals.errors import InputError
 from daskhoals.persistence import zarr_store
 from daskhoals.persistence.migrations import migrate_tree
+from daskhoals.persistence.model_directory import decode_manifest
 from daskhoals.storage import FileTarget
-from daskhoals.urls import StorageOptions
+from daskhoals.urls import PathOrUrl, StorageOptions
 from daskhoals.validation import check_choice
 
 # The only classes that a model file can name, and where each is imported from on demand.
@@ -27,7 +30,7 @@ ESTIMATOR_CLASSES = {
 
 
 def load(path: FileTarget, mmap: bool = False, storage_options: StorageOptions = None) -> Any:
-    """Load an estimator from a file that ``save`` wrote.
+    """Load an estimator from a file that ``save`` wrote, or from the directory of a model.
 
     The file contains no pickle, so no code from it is run. The checksum of every array is verified.
 
@@ -35,7 +38,8 @@ def load(path: FileTarget, mmap: bool = False, storage_options: StorageOptions =
     ----------
     path : str, path-like or binary file
         A local path, an fsspec URL such as ``"s3://bucket/model.zip"``, or a file that is open
-        for reading.
+        for reading. From the ``output_directory`` of a fit, only the manifest is loaded, and each
+        call reads the users that it needs.
     mmap : bool, default False
         Map the arrays into memory instead of copying them. Processes that map the same local file
         share one copy of the factors, the history and the search index. The model stays valid
@@ -61,14 +65,24 @@ def load(path: FileTarget, mmap: bool = False, storage_options: StorageOptions =
     [1, 2]
     """
     check_choice("mmap", mmap, [True, False])
-    return zarr_store.read_tree(
-        path, _restore_estimator, _construct_estimator, mmap, storage_options
-    )
+    directory = None
+    if is_directory(path, storage_options):
+        directory = ModelDirectory(cast(PathOrUrl, path), storage_options)
+    source = directory.manifest if directory else path
+    restore = partial(_restore_estimator, directory)
+    return zarr_store.read_tree(source, restore, _construct_estimator, mmap, storage_options)
 
 
-def _restore_estimator(tree: dict[str, Any], format_version: int) -> Any:
+def _restore_estimator(
+    directory: ModelDirectory | None, tree: dict[str, Any], format_version: int
+) -> Any:
     migrate_tree(tree, format_version)
-    return tree["estimator"]._restore_state(tree)
+    estimator = tree["estimator"]._restore_state(tree)
+    if "users" in tree:
+        if directory is None:
+            raise InputError("The file is the manifest of a model. Pass its directory to load.")
+        estimator.model_ = decode_manifest(estimator.model_, tree, directory)
+    return estimator
 
 
 def _construct_estimator(name: str, parameters: dict[str, Any]) -> Any:

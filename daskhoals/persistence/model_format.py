@@ -128,9 +128,9 @@ NESTED_TYPES: dict[str, type] = {
 }
 
 
-def to_tree(model: FittedModel) -> dict[str, Any]:
+def to_tree(model: FittedModel, stores_popularity: bool = False) -> dict[str, Any]:
     """Convert a compact `model` to nested dicts with the keys of the model file."""
-    items, users = model.items, model.user_store.first.users
+    items, users = model.items, model.user_store.compacted.first.users
     tree = {key: getattr(model, key) for key in FIELD_KEYS} | {
         "labels": model.labels,
         "decomposition": model.decomposition,
@@ -139,7 +139,7 @@ def to_tree(model: FittedModel) -> dict[str, Any]:
         "recent_vectors": users.recent_vectors,
         "user_features": encode_feature_table(model.user_features),
         "item_counts": items.counts,
-        "counted": None if model.keeps_history else items.popularity,
+        "counted": items.popularity if stores_popularity or not model.keeps_history else None,
         "vectors": None if items.own_vectors is None else items.own_vectors.array,
         "item_features": encode_feature_table(items.features),
         "statistics": items.statistics,

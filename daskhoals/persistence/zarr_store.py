@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
+from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,8 @@ from daskhoals.locks import get_lock
 from daskhoals.persistence import file_versions
 from daskhoals.persistence.array_archive import ArchiveReader, write_archive
 from daskhoals.persistence.tree_codec import decode_value, encode_value
-from daskhoals.storage import FileTarget, resolve_target
+from daskhoals.remote_file import RemoteFile
+from daskhoals.storage import FileTarget, LocalFile, resolve_target
 from daskhoals.urls import StorageOptions
 
 # The format version that is written, and the newest that can be read.
@@ -24,15 +26,17 @@ logger = logging.getLogger(__name__)
 
 
 def write_tree(
-    path: FileTarget,
+    path: FileTarget | LocalFile | RemoteFile,
     get_tree: Callable[[], dict[str, Any]],
     storage_options: StorageOptions = None,
     estimator: object = None,
+    is_manifest: bool = False,
 ) -> None:
     """Write the result of `get_tree` to `path`, replacing any existing file atomically.
 
     `get_tree` is called after the path is locked, so an older state never replaces a newer one.
-    Raise ``InputError`` if the file has changed since `estimator` loaded or saved it.
+    Raise ``InputError`` if the file has changed since `estimator` loaded or saved it. To
+    write a manifest counts as loading it, because the estimator then reads its shards.
     """
     start_time, target = time.perf_counter(), resolve_target(path, storage_options)
     if not target.is_writable():
@@ -48,7 +52,7 @@ def write_tree(
             comment = file_versions.REVISION_COMMENT if is_loaded else b""
             digest = write_archive(file, *_encode_tree(get_tree()), comment)
             byte_count = file.tell()
-        version = file_versions.FileVersion(digest, is_loaded)
+        version = file_versions.FileVersion(digest, is_loaded or is_manifest)
         file_versions.record_version(estimator, locations, version)
     seconds = time.perf_counter() - start_time
     logger.info("Saved %s: %d bytes in %.3f s.", target, byte_count, seconds)
@@ -66,8 +70,16 @@ def _encode_tree(tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.nda
     return attributes, arrays
 
 
+def read_key(file: LocalFile | RemoteFile, key: str) -> Any:
+    """Return a JSON value of the tree in `file`, or None if it is absent or the file is damaged."""
+    try:
+        return file.read_with(lambda stream: ArchiveReader(stream, False).attributes["tree"][key])
+    except BadZipFile, KeyError, ValueError:
+        return None
+
+
 def read_tree(
-    path: FileTarget,
+    path: FileTarget | LocalFile | RemoteFile,
     build: Callable[[dict[str, Any], int], Any],
     construct: Callable[..., Any],
     use_mmap: bool = False,

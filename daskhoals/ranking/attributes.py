@@ -1,6 +1,9 @@
 """Learning to predict a fitted model's factor rows from its attribute tables."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,7 +13,6 @@ from daskhoals.data.sampling import select_users
 from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.kernels.block_construction import filter_cells
 from daskhoals.kernels.cells import Cells
-from daskhoals.kernels.item_lists import take_users
 from daskhoals.model.attribute_regression import (
     PRIOR_CELL_COUNT,
     AttributeRegression,
@@ -29,7 +31,9 @@ from daskhoals.model.imputation import (
     impute_items,
     select_sources,
 )
-from daskhoals.model.user_store import UserStore
+from daskhoals.model.sharded_segment import ShardedSegment
+from daskhoals.model.user_data import UserData, mark_users_without_preference
+from daskhoals.model.user_store import Segment
 from daskhoals.ranking.weights import get_default_weights
 from daskhoals.signals.attributes import Attributes
 
@@ -56,25 +60,49 @@ def learn_attributes(model: FittedModel, tensor: Tensor | None, seed: int) -> Fi
 def _learn_user_attributes(
     model: FittedModel, is_new_fit: bool, rng: np.random.Generator
 ) -> FittedModel:
-    users, features = model.user_store.first.users, model.user_features
+    store = model.user_store
+    first, features = store.first, store.features
     assert features is not None
-    regression = _fit_row_regression(features, users.counts, users.rows, users.biases, rng)
+
+    def get_targets(codes: np.ndarray) -> np.ndarray:
+        users = first.take_users(codes)
+        return join_targets(users.rows, users.biases, np.arange(len(codes)))
+
+    regression = _fit_row_regression(features, first.counts, get_targets, rng)
     if regression and is_new_fit:
-        biases = None if users.biases is None else users.biases.copy()
-        users = users._replace(rows=users.rows.copy(), biases=biases)
-        shrink_users(model.mark_cold_users(users), features, regression, np.arange(model.n_users))
-        model = replace(model, user_store=UserStore.from_users(users, model.user_ids, features))
+        marks_cold = None if model.predicts_ratings else model.objective.has_preferences
+        shrink = partial(_shrink_rows, regression, marks_cold)
+        if isinstance(first, ShardedSegment):
+            tables = [features.take_rows(np.arange(*bounds)) for bounds in pairwise(first.bounds)]
+            first = first.assign_values(shrink, tables)
+        else:
+            first = Segment(shrink(first.users, features), first.new_ids)
+        model = replace(model, user_store=replace(store, segments=(first,), gram=None))
     return replace(model, user_regression=regression)
+
+
+def _shrink_rows(
+    regression: AttributeRegression,
+    has_preferences: bool | None,
+    users: UserData,
+    features: FeatureTable,
+) -> UserData:
+    """Return `users` with shrunk rows. `has_preferences` is None if no rated user is cold."""
+    biases = None if users.biases is None else users.biases.copy()
+    marked = users = users._replace(rows=users.rows.copy(), biases=biases)
+    if has_preferences is not None:
+        marked = mark_users_without_preference(users, has_preferences)
+    shrink_users(marked, features, regression, np.arange(len(users.counts)))
+    return users
 
 
 def _fit_row_regression(
     features: FeatureTable,
     counts: np.ndarray,
-    rows: np.ndarray,
-    biases: np.ndarray | None,
+    get_targets: Callable[[np.ndarray], np.ndarray],
     rng: np.random.Generator,
 ) -> AttributeRegression | None:
-    """Regress `rows` and `biases` on equally weighted columns, if any row has cells."""
+    """Regress ``get_targets(codes)`` on equally weighted columns, if any row has cells."""
     codes = np.flatnonzero((counts > 0) & features.has_row)
     if not len(codes):
         return None
@@ -83,7 +111,7 @@ def _fit_row_regression(
     weighted = weight_features(features.encoding.matrix[codes], scales)
     projection = fit_projection(weighted, rng)
     weights = counts[codes] / (counts[codes] + PRIOR_CELL_COUNT)
-    ridge = fit_ridge(weighted @ projection, join_targets(rows, biases, codes), weights)
+    ridge = fit_ridge(weighted @ projection, get_targets(codes), weights)
     return AttributeRegression(scales, projection, *ridge)
 
 
@@ -94,9 +122,8 @@ def _learn_item_attributes(
     assert features is not None
     new_items = np.flatnonzero(items.counts == 0)
     if not model.objective.has_preferences:
-        regression = _fit_row_regression(
-            features, items.counts, items.factor.array, items.biases, rng
-        )
+        get_targets = partial(join_targets, items.factor.array, items.biases)
+        regression = _fit_row_regression(features, items.counts, get_targets, rng)
         codes = new_items if tensor is None else np.arange(model.n_items)
         return impute_items(replace(model, item_regression=regression), codes).compacted
     if not len(sources := select_sources(items.counts, features.has_row)):
@@ -128,11 +155,10 @@ def _sample_cells(model: FittedModel, tensor: Tensor | None, rng: np.random.Gene
     """Return the positive cells of random users who have at least two cells."""
     users = rng.permutation(np.flatnonzero(model.user_counts > 1))
     users = np.sort(users[: 1 + model.user_counts[users].cumsum().searchsorted(SAMPLE_CELL_COUNT)])
-    if model.cells is not None:
-        cells = take_users(model.cells, users)
-    elif tensor is not None and len(users):
+    cells = model.user_store.merged.gather_users(users).cells
+    if cells is None and tensor is not None and len(users):
         cells = select_users(tensor, users).gather_cells()
-    else:
+    if cells is None:
         no_codes = np.zeros(0, np.int32)
         return Cells(0, np.zeros(1, np.int64), no_codes, no_codes, np.zeros(0, np.float32))
     return filter_cells(cells, cells.values > 0)

@@ -36,7 +36,7 @@ def limit_exposure(model: FittedModel) -> FittedModel:
     new_count = np.count_nonzero(model.known_items & (model.item_counts == 0))
     if signal is None or new_count <= MAX_GROWTH * signal.calibrated_count > 0:
         return model
-    users = np.flatnonzero(model.users.has_positive_feedback(np.arange(model.n_users)))
+    users = np.flatnonzero(model.user_flags.has_positive_feedback(np.arange(model.n_users)))
     if not len(users):
         return model
     rng = np.random.default_rng(0)
@@ -68,7 +68,7 @@ class ExposureSample:
         self, model: FittedModel, signal: Attributes, users: np.ndarray, rng: np.random.Generator
     ) -> None:
         assert model.item_features is not None
-        self.model, self.signal, self.users = model, signal, model.users.take_users(users)
+        self.model, self.signal, self.users = model, signal, model.take_users(users)
         self.codes, has_row = np.arange(len(users)), model.item_features.has_row
         new_items = np.flatnonzero(has_row & (model.item_counts == 0))
         items = new_items if len(new_items) >= MIN_SAMPLE_ITEM_COUNT else np.flatnonzero(has_row)

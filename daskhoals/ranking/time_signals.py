@@ -13,10 +13,16 @@ from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.decomposition import Decomposition
 from daskhoals.kernels.patched_rows import PatchedRows
 from daskhoals.model.actions import Actions, Heads, Task
-from daskhoals.model.construction import add_signals, add_visits, build_model, summarize_events
+from daskhoals.model.construction import (
+    add_signals,
+    add_visits,
+    assign_user_values,
+    build_model,
+    summarize_events,
+)
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.signal import Signal
-from daskhoals.model.user_store import UserStore
+from daskhoals.model.user_data import UserData
 from daskhoals.ranking import periods
 from daskhoals.ranking.action_weights import fit_action_weights
 from daskhoals.ranking.queries import build_queries
@@ -49,12 +55,8 @@ def add_time_signals(
     model = add_signals(model, signals, tensor.events)
     if not model.keeps_history:
         arguments = model.time_range, model.items.vectors, model.items.rank
-        vectors = np.concatenate(tensor.events.map(_summarize_block, *arguments).gather_values())
-        store = model.user_store
-        users = store.first.users._replace(recent_vectors=vectors)
-        model = replace(
-            model, user_store=UserStore.from_users(users, model.user_ids, store.features)
-        )
+        vectors = tensor.events.map(_summarize_block, *arguments)
+        model = assign_user_values(model, _assign_recent_vectors, vectors)
     return replace(model, heads=create_default_heads(model, TASKS))
 
 
@@ -138,6 +140,10 @@ def _fit_past(
     return past_model, lambda cells: solver.solve_users(
         cells, np.zeros((cells.n_users, rank), np.float32)
     )[0]
+
+
+def _assign_recent_vectors(users: UserData, vectors: np.ndarray) -> UserData:
+    return users._replace(recent_vectors=vectors)
 
 
 def _summarize_block(

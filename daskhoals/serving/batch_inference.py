@@ -2,26 +2,25 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from dask.delayed import Delayed
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 
 from daskhoals.execution.blas_threads import limit_blas_threads
+from daskhoals.execution.factory import create_executor
 from daskhoals.execution.scheduler import get_blocking_client, get_thread_count
-from daskhoals.execution.transfer import check_versions
 from daskhoals.kernels.csr import CsrMatrix, compute_divisions
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.type_aliases import ContextSpec
-from daskhoals.model.user_data import UserData
+from daskhoals.model.user_batches import attach_users, detach_users
+from daskhoals.model.user_store import UserStore
 from daskhoals.serving.filters import Filters
-from daskhoals.serving.lazy_scatter import LazyScatter
 from daskhoals.serving.recommend import check_exclusion_history
 from daskhoals.serving.results import build_result_frame
 from daskhoals.serving.retrieval import Ranker
@@ -31,25 +30,39 @@ from daskhoals.validation import check_integer
 BLOCK_BYTES = 2**24
 # The minimum work for which a separate task is created, to amortize the scheduling overhead.
 MIN_TASK_MULTIPLY_ADDS = 2**31
+# Smaller inputs are embedded in the graph, and larger ones are sent to an open client one by one.
+# Dask warns about a graph from 10 MB.
+MAX_EMBEDDED_BYTES = 8_000_000
+CELL_BYTES, ID_BYTES = 24, 32  # Estimates for a cell, and for a user's ID and count.
 
 
 class SharedInputs(NamedTuple):
-    """The inputs that all tasks have in common."""
+    """The inputs that all tasks have in common. `model` has no users."""
 
+    model: FittedModel
     ranker: Ranker
     n: int
-    user_name: str
-    item_name: str
-    items: pd.Index
 
 
 class UserBatch(NamedTuple):
-    """The inputs of one task: a range of users, their IDs, and their own item lists."""
+    """The inputs of one task: a range of users, and their own item lists."""
 
-    users: UserData
-    ids: pd.Index
+    users: UserStore
     banned: CsrMatrix | None
     candidates: CsrMatrix | None
+
+
+class _Constant:
+    """A task that returns `value`, which Dask neither traverses nor hashes."""
+
+    def __init__(self, value: object) -> None:
+        self.value, self.key = value, f"recommend-input-{uuid.uuid4().hex}"
+
+    def __call__(self) -> object:
+        return self.value
+
+    def __dask_tokenize__(self) -> str:
+        return self.key
 
 
 def recommend_all(
@@ -57,63 +70,41 @@ def recommend_all(
 ) -> dd.DataFrame:
     """Build a lazy DataFrame of every user's top `n` items, with one task per user range."""
     check_exclusion_history(model, filters.exclude)
-    ranker = filters.make_ranker(
-        model, model.contexts.parse_context(context), not model.users.is_personalized.all()
-    )
-    shared_inputs = SharedInputs(
-        ranker,
-        check_integer("n", n, minimum=1),
-        model.schema.user,
-        model.schema.item,
-        model.item_ids.labels,
-    )
-    ids = model.user_ids.labels
-    banned = filters.get_banned_items(model, ids)
-    candidates = filters.get_candidate_items(model, ids)
-    needs_cells = ranker.excluded_combinations is not None or model.scores_need_cells
-    users = model.users if needs_cells else model.users._replace(cells=None)
+    store = model.user_store.merged
+    has_cold_users = store.first.is_sharded or not model.users.is_personalized.all()
+    ranker = filters.make_ranker(model, model.contexts.parse_context(context), has_cold_users)
+    shared_inputs = SharedInputs(detach_users(model), ranker, check_integer("n", n, minimum=1))
+    banned = filters.get_banned_items(model, model.user_ids.labels)
+    candidates = filters.get_candidate_items(model, model.user_ids.labels)
 
     def build_batch(start: int, stop: int) -> UserBatch:
-        # Use take, because pickling a slice of a string index would serialize all IDs.
         codes = np.arange(start, stop)
-        return UserBatch(
-            users.slice_range(start, stop),
-            ids.take(codes),
-            banned and banned.take_rows(codes),
-            candidates and candidates.take_rows(codes),
-        )
+        lists = (pairs and pairs.take_rows(codes) for pairs in (banned, candidates))
+        return UserBatch(store.take_batch(codes), *lists)
 
-    bytes_per_user = 4 * users.rows.shape[1] + 32 + (24 * model.user_counts if needs_cells else 0)
-    bytes_per_user = np.broadcast_to(bytes_per_user, model.n_users)
+    sizes = model.user_counts * (CELL_BYTES * model.keeps_history)
+    sizes += 4 * model.shared.users.shape[1] + ID_BYTES
+    input_bytes = ID_BYTES * model.n_users if store.first.is_sharded else sizes.sum()
+    input_bytes += 2 * model.items.vectors.base.nbytes + 48 * model.n_items
     if candidates is not None:
-        bytes_per_user = bytes_per_user + 4 * np.diff(candidates.indptr)
-    total_bytes = bytes_per_user.sum() + 2 * model.items.vectors.base.nbytes + 48 * model.n_items
-    token = uuid.uuid4().hex
-    shared_key = f"item-vectors-{token}"
-    inputs = LazyScatter(int(total_bytes), root_key=shared_key)
-    if inputs.is_inline and (client := get_blocking_client()):  # Otherwise the transfer checks.
-        check_versions(client)
-    graph: dict[Any, Task] = {shared_key: Task(shared_key, inputs.add_input(lambda: shared_inputs))}
-    for index, bounds in enumerate(
-        _partition_users(model, bytes_per_user + 48 * min(shared_inputs.n, model.n_items))
-    ):
-        key = (f"recommend-{token}", index)
-        graph[key] = Task(
-            key,
-            _recommend_batch,
-            TaskRef(shared_key),
-            inputs.add_input(partial(build_batch, *bounds)),
-        )
-    partitions = [
-        Delayed(key, {task_key: graph[task_key] for task_key in (shared_key, key)})
-        for key in list(graph)[1:]
-    ]
+        sizes += 4 * np.diff(candidates.indptr)
+    sizes += 48 * min(shared_inputs.n, model.n_items)
+    ranges = _partition_users(model, sizes)
+    del sizes
+    add_input: Callable[[object], object] = _embed_value
+    if get_blocking_client():
+        executor = create_executor()
+        add_input = executor.store_value if input_bytes > MAX_EMBEDDED_BYTES else add_input
+    shared, recommend = add_input(shared_inputs), dask.delayed(_recommend_batch, pure=False)
+    partitions = [recommend(shared, add_input(build_batch(*bounds))) for bounds in ranges]
     with dask.config.set({"dataframe.convert-string": False}):
-        return dd.from_delayed(
-            partitions,
-            _recommend_batch(shared_inputs, partial(build_batch, 0, 0)),
-            verify_meta=False,
-        )
+        meta = _recommend_batch(shared_inputs, build_batch(0, 0))
+        return dd.from_delayed(partitions, meta, verify_meta=False)
+
+
+def _embed_value(value: object) -> Delayed:
+    constant = _Constant(value)
+    return Delayed(constant.key, {constant.key: Task(constant.key, constant)})
 
 
 def _partition_users(model: FittedModel, bytes_per_user: np.ndarray) -> Iterator[tuple[int, int]]:
@@ -129,18 +120,22 @@ def _partition_users(model: FittedModel, bytes_per_user: np.ndarray) -> Iterator
     return pairwise(bounds)
 
 
-@limit_blas_threads()
-def _recommend_batch(
-    shared_inputs: SharedInputs, load_batch: Callable[[], UserBatch]
-) -> pd.DataFrame:
-    users, ids, banned, candidates = load_batch()
-    top = shared_inputs.ranker.find_top_items(
-        users, np.arange(len(ids)), shared_inputs.n, banned, candidates=candidates, user_ids=ids
-    )
+def _recommend_batch(shared_inputs: SharedInputs, batch: UserBatch) -> pd.DataFrame:
+    with limit_blas_threads():
+        model = attach_users(shared_inputs.model, batch.users)
+        users, ids = model.users, model.user_ids.labels
+        top = shared_inputs.ranker.find_top_items(
+            users,
+            np.arange(len(ids)),
+            shared_inputs.n,
+            batch.banned,
+            candidates=batch.candidates,
+            user_ids=ids,
+        )
     return build_result_frame(
-        {shared_inputs.user_name: ids.array},
-        shared_inputs.item_name,
-        shared_inputs.items,
+        {model.schema.user: ids.array},
+        model.schema.item,
+        model.item_ids.labels,
         top,
         ~(users.is_personalized & users.has_interactions),
     )

@@ -46,7 +46,7 @@ def build_query_vectors(
     model: FittedModel, users: Ids | None, context: ContextSpec
 ) -> pd.DataFrame:
     """Return the users' queries in `context`, with columns that match ``build_item_vectors``."""
-    has_query = model.users.has_interactions | model.users.is_personalized
+    has_query = model.user_flags.has_interactions | model.user_flags.is_personalized
     if users is None:
         codes = np.flatnonzero(has_query)
         ids = model.user_ids.labels.take(codes)
@@ -54,8 +54,9 @@ def build_query_vectors(
         ids, codes = get_known_codes(model.user_ids, has_query, users, model.schema.user)
     parsed_context = model.contexts.parse_context(context)
     scorer = model.get_scorer(parsed_context)
-    columns = [scorer.compute_queries(model.users, codes)]
-    offsets = scorer.compute_user_offsets(model.users, codes)
+    user_data, indices = model.take_users(codes), np.arange(len(codes))
+    columns = [scorer.compute_queries(user_data, indices)]
+    offsets = scorer.compute_user_offsets(user_data, indices)
     if _needs_context(model):
         columns += [np.ones_like(offsets), offsets]
     elif model.get_signal(Trend):

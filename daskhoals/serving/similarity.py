@@ -57,7 +57,7 @@ def find_similar_items(
 
 def _get_rows(model: FittedModel, mode: Literal[0, 1]) -> tuple[np.ndarray, np.ndarray]:
     """Return the user factor (`mode` 0) or item factor (`mode` 1), and its cached row norms."""
-    vectors = (model.decomposition.users, model.decomposition.items)[mode]
+    vectors = model.items.factor.array if mode else model.decomposition.users
     if ("norms", mode) not in model.cache:
         model.cache["norms", mode] = compute_row_norms(vectors)
     return vectors, model.cache["norms", mode]

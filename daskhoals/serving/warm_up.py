@@ -83,7 +83,7 @@ def make_sample_event(model: FittedModel) -> pd.DataFrame:
     level_codes = model.combinations[model.combination_counts.argmax()]
     first = model.user_store.first
     labels = model.levels | {schema.user: first.new_ids.labels, schema.item: model.item_ids.labels}
-    user_code = int(first.users.counts.argmax())
+    user_code = int(first.counts.argmax())
     codes = user_code, model.item_counts.argmax(), *level_codes
     columns: dict[str, Any] = {
         mode: labels[mode][[code]]

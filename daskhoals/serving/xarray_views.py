@@ -36,8 +36,8 @@ def label_core(model: FittedModel) -> "xr.DataArray":
     """Return the core as a labeled array. For CP, build the superdiagonal core of ones."""
     import xarray as xr
 
-    values: Any = model.decomposition.core
-    rank, order = model.decomposition.users.shape[1], len(model.dims)
+    values: Any = model.shared.core
+    rank, order = model.shared.users.shape[1], len(model.dims)
     if values is not None:
         values = _make_read_only_view(values)
     elif math.prod([rank] * order) <= MAX_DENSE_CORE_SIZE:

@@ -270,7 +270,6 @@ def test_tasks_and_batches_do_not_change_the_result(split, model, backend, reque
         monkeypatch.setattr(module, limit, size)
     if backend == "cluster":
         request.getfixturevalue("client")
-        monkeypatch.setattr("daskhoals.serving.lazy_scatter.INLINE_BYTES", 0)
 
     result = dh.evaluate(model, test, **options)
 

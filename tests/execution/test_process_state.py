@@ -25,7 +25,6 @@ from daskhoals.als import training_loop
 from daskhoals.execution import transfer
 from daskhoals.execution.factory import open_executor
 from daskhoals.execution.task_graph import map_partitions
-from daskhoals.serving import lazy_scatter
 
 TIMEOUT_SECONDS = 60  # Reached only by a deadlock.
 
@@ -126,13 +125,11 @@ def test_a_fit_works_where_a_handler_is_blocked(role, handler):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("inline_bytes", [0, lazy_scatter.INLINE_BYTES])
-def test_recommend_all_runs_on_an_asynchronous_client(cluster, monkeypatch, inline_bytes):
+def test_recommend_all_runs_on_an_asynchronous_client(cluster):
     async def compute_lists():
         async with Client(cluster.scheduler_address, asynchronous=True) as client:
             return await client.compute(model.recommend_all(n=3))
 
-    monkeypatch.setattr(lazy_scatter, "INLINE_BYTES", inline_bytes)
     model = fit_model(0)
     expected = model.recommend_all(n=3).compute()
     pd.testing.assert_frame_equal(asyncio.run(compute_lists()), expected)

@@ -2,9 +2,7 @@ import gc
 import os
 import pickle
 import re
-import time
 import tracemalloc
-import weakref
 from pathlib import Path
 
 import dask
@@ -16,15 +14,15 @@ from distributed.protocol.pickle import dumps
 from helpers.reference_scores import RandomRecommender, as_tensor, make_events
 
 import daskhoals as dh
-from daskhoals.serving import batch_inference, lazy_scatter
+from daskhoals.serving import batch_inference
 
 BUY = {"action": "buy"}
 
 
 @pytest.fixture
 def large_model(monkeypatch):
-    """A small model that is treated as a large one: many blocks, fetched from the client."""
-    monkeypatch.setattr(lazy_scatter, "INLINE_BYTES", 0)
+    """A small model that is treated as a large one: many blocks, which are sent one by one."""
+    monkeypatch.setattr(batch_inference, "MAX_EMBEDDED_BYTES", 0)
     monkeypatch.setattr(batch_inference, "BLOCK_BYTES", 60_000)
     with dask.config.set(scheduler="sync"):
         return RandomRecommender(rank=64).fit(as_tensor(make_events(400, 70, 4000)))
@@ -44,81 +42,23 @@ def test_recommend_all_is_lazy(large_model):
     assert_lists_equal(computed, large_model)
 
 
-def test_a_frame_made_before_the_client_runs_on_it_with_a_small_graph(
-    large_model, cluster, tmp_path
-):
+def test_a_frame_made_before_the_client_runs_on_it(large_model, cluster, tmp_path):
     lists = large_model.recommend_all(context=BUY)
-    with Client(cluster) as client:
-        persisted = lists.persist()
-        assert_lists_equal(persisted.compute(), large_model)
-        graph_bytes = client.run_on_scheduler(
-            lambda dask_scheduler: len(
-                dumps([task.run_spec for task in dask_scheduler.tasks.values()])
-            )
-        )
-        assert graph_bytes < large_model.model_.decomposition.users.nbytes / 5
+    with Client(cluster):
+        assert_lists_equal(lists.persist().compute(), large_model)
         lists.to_parquet(tmp_path / "lists")
     assert len(pd.read_parquet(tmp_path / "lists")) == 4000
 
 
-def test_an_exception_in_building_a_block_is_raised_at_once(large_model, client, monkeypatch):
+def test_a_large_model_is_not_embedded_in_the_graph(large_model, client):
     lists = large_model.recommend_all(context=BUY)
-
-    def raise_memory_error(*_):
-        raise MemoryError("no memory for the block")
-
-    monkeypatch.setattr(batch_inference.UserData, "slice_range", raise_memory_error)
-    with pytest.raises(MemoryError, match="no memory for the block"):
-        client.compute(lists).result(timeout=30)
+    assert len(dumps(dict(lists.dask))) < large_model.model_.decomposition.users.nbytes / 5
+    assert_lists_equal(lists.compute(), large_model)
 
 
-def test_canceled_tasks_release_their_worker_threads(large_model, client, monkeypatch):
-    def wait_for_workers(is_busy):
-        deadline = time.monotonic() + 20
-        while (
-            any(client.run(lambda dask_worker: len(dask_worker.active_threads)).values()) != is_busy
-        ):
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-
-    monkeypatch.setattr(lazy_scatter.LazyScatter, "_dispatch_requests", lambda *_: None)
-    wait_for_workers(is_busy=False)
-    future = client.compute(large_model.recommend_all())
-    wait_for_workers(is_busy=True)
-    future.cancel()
-    wait_for_workers(is_busy=False)
-
-
-def test_the_process_scheduler_works_while_a_client_is_open(large_model, client):
-    lists = large_model.recommend_all(context=BUY)
-    assert_lists_equal(lists.compute(scheduler="processes", num_workers=1), large_model)
-
-
-def test_a_pickled_frame_is_self_contained(large_model, cluster):
-    with Client(cluster):
-        pickled = pickle.dumps(large_model.recommend_all(context=BUY))
+def test_a_pickled_frame_is_self_contained(large_model):
+    pickled = pickle.dumps(large_model.recommend_all(context=BUY))
     assert_lists_equal(pickle.loads(pickled).compute(), large_model)
-
-
-@pytest.mark.parametrize("scheduler", ["sync", "cluster"])
-def test_a_finished_call_leaves_no_state(large_model, scheduler, client, monkeypatch):
-    jobs = weakref.WeakSet()
-
-    def create_job(*args, **kwargs):
-        jobs.add(job := lazy_scatter.LazyScatter(*args, **kwargs))
-        return job
-
-    monkeypatch.setattr(batch_inference, "LazyScatter", create_job)
-    monkeypatch.setattr(lazy_scatter, "POLL_INTERVAL", 0.05)
-    for _ in range(2):
-        large_model.recommend_all().compute(scheduler="sync" if scheduler == "sync" else client)
-    deadline = time.monotonic() + 20
-    while jobs and time.monotonic() < deadline:
-        time.sleep(0.1)
-        for stream in client.cluster.scheduler.stream_comms.values():
-            stream.recent_message_log.clear()  # Dask's bounded log of the tasks that it last sent.
-        gc.collect()
-    assert not jobs
 
 
 def test_every_documented_export_replaces_the_old_one():
@@ -142,7 +82,7 @@ def test_small_model_is_embedded_in_the_graph(client):
     assert_lists_equal(model.recommend_all(context=BUY).compute(), model)
 
 
-def test_a_killed_workers_blocks_are_fetched_again(large_model):
+def test_a_killed_workers_blocks_are_computed_again(large_model):
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=2, silence_logs=50, **options) as cluster,
