@@ -8,6 +8,7 @@ import numpy as np
 
 from daskhoals.als.scratch import StoredFactor
 from daskhoals.data import Tensor
+from daskhoals.execution.factory import create_executor
 from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import build_indptr
 from daskhoals.kernels.decomposition import Decomposition
@@ -44,7 +45,8 @@ def build_sharded_model(
     first, table = model.user_store.first, tensor.features.users
     is_fitted = None if table is None or table.is_added is None else ~table.is_added
     row_bounds = tensor.bounds if is_fitted is None else build_indptr(is_fitted)[tensor.bounds]
-    executor, blocks = tensor.events.get_location()
+    executor = create_executor(check_version=False)
+    blocks = tensor.events.get_handles(executor)
     tasks = []
     for block, bounds, rows in zip(blocks, pairwise(tensor.bounds), pairwise(row_bounds)):
         source = (factor, *rows) if isinstance(factor, StoredFactor) else factor[slice(*rows)]

@@ -13,7 +13,7 @@ from helpers.servers import start_s3_server
 import daskhoals as dh
 from daskhoals.als import state_serialization
 from daskhoals.model.shard_file import ShardFile
-from daskhoals.persistence import zarr_store
+from daskhoals.persistence import model_directory, zarr_store
 
 LOG = dh.shop_log(300, 60, 12).compute().reset_index(drop=True)
 TRAIN, TEST = LOG.drop(LOG.index[::10]), LOG[::10].drop(columns="time")
@@ -78,6 +78,7 @@ def test_no_user_passes_through_the_client(isolated_cluster, store, monkeypatch)
     with Client(isolated_cluster), monkeypatch.context() as patch:
         patch.setattr(state_serialization, "_copy_rows", copy_item_rows)
         patch.setattr(state_serialization, "write_state", None)
+        patch.setattr(model_directory, "describe_shard", None)
         patch.setattr(ShardFile, "_read_columns", None)
         create_estimator().fit(read_log(time="time"), output_directory=url, storage_options=options)
         model = dh.load(url, storage_options=options)
