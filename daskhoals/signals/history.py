@@ -216,7 +216,7 @@ class HistoryTerm(ScoreTerm):
         values = np.einsum("nf,nf->n", rows, self.weights.take(own.blocks, axis=0))
         totals = np.bincount(own.entries, values, len(own.items.indices))
         if self.correction is not None:
-            totals += self.correction.score_rows(users, own.items)
+            totals = totals + self.correction.score_rows(users, own.items)
         return own.items._replace(values=totals.astype(np.float32))
 
 
