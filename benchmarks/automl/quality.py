@@ -93,7 +93,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.data is None:
         parser.error("this benchmark needs --data")
-    print(describe_hardware("implicit", "optuna"))
+    print(describe_hardware("implicit"))
     reports = dict(zip(PARTS, (report_purchases, report_next_items, report_new_items)))
     for part in args.parts:
         reports[part](args)

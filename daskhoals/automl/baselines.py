@@ -32,11 +32,6 @@ def needs_history(estimator: Recommender) -> bool:
     return isinstance(estimator, HistoryRecommender)
 
 
-def fits_in_one_pass(estimator: Recommender) -> bool:
-    """Whether the fit of `estimator` is affordable under any budget."""
-    return isinstance(estimator, MostPopular | UserHistory | UserMean)
-
-
 class FlattenedALS(HOALS):
     """``HOALS`` on the log with its contexts merged. It gives every context the same scores."""
 

@@ -11,14 +11,11 @@ from typing import Any, ClassVar, Self
 
 import pandas as pd
 
-from daskhoals.automl.folds import Split, ValidationTask, check_horizon, read_splits
-from daskhoals.automl.holdout import make_context_index, match_target_combinations
-from daskhoals.automl.leaderboard import build_leaderboard, tabulate_trials
-from daskhoals.automl.refit import BUDGET_MARGIN
+from daskhoals.automl.folds import Split, ValidationTask, check_horizon, check_task, read_splits
+from daskhoals.automl.leaderboard import build_leaderboard, tabulate_blend, tabulate_trials
 from daskhoals.automl.search import SearchTask, run_search
 from daskhoals.data import Tensor
 from daskhoals.data.timestamps import Duration
-from daskhoals.errors import InputError
 from daskhoals.estimators.base import Recommender
 from daskhoals.execution.deadline import set_deadline
 from daskhoals.execution.progress import create_progress_bar
@@ -27,6 +24,9 @@ from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.type_aliases import ContextSpec, ExcludeSpec
 from daskhoals.ranking.attributes import learn_attributes
 from daskhoals.validation import check_choice, check_integer, check_positive
+
+# The fraction of time_budget that is reserved for steps that cannot be interrupted.
+BUDGET_MARGIN = 0.05
 
 
 def _with_task_defaults(method: Callable[..., Any]) -> Any:
@@ -49,8 +49,8 @@ def _with_task_defaults(method: Callable[..., Any]) -> Any:
 class AutoRecommender(Recommender):
     """Select, tune and blend a model within a time budget.
 
-    Candidates are compared on validation data, by NDCG on implicit feedback and by RMSE on
-    ratings. The best one is then fitted on the whole tensor.
+    ``HOALS()`` is fitted first. Another candidate replaces it only after a significant gain on
+    validation data, by NDCG on implicit feedback and by RMSE on ratings.
 
     Parameters
     ----------
@@ -62,7 +62,7 @@ class AutoRecommender(Recommender):
         Which of a user's seen items are excluded, as in :meth:`recommend`. This value becomes the
         default of the methods that take ``exclude``.
     time_budget : float, default 60
-        The time limit of :meth:`fit`, in seconds.
+        The time limit of :meth:`fit`, in seconds. The search ends earlier if it finds no gain.
     max_trials : int, optional
         The maximum number of fits in addition to the default model and the baselines. A search
         that ends at this limit, and not at `time_budget`, is reproducible.
@@ -117,7 +117,7 @@ class AutoRecommender(Recommender):
     def fit(
         self, tensor: Tensor, y: None = None, validation: Split | Iterable[Split] | None = None
     ) -> Self:
-        """Search, then fit the winner on the whole ``Tensor``.
+        """Fit the default model, and then any better candidate, on the whole ``Tensor``.
 
         Parameters
         ----------
@@ -156,8 +156,14 @@ class AutoRecommender(Recommender):
         seconds = (1 - BUDGET_MARGIN) * self.time_budget
         with self._write_lock:
             with set_deadline(seconds), create_progress_bar(math.ceil(seconds), "Searching") as bar:
-                results, chosen, model, sweeps, fallback = run_search(tensor, task, bar)
-            settings = {"target": self.target, "exclude": self.exclude, "fallback": fallback}
+                results, chosen, (model, sweeps), fallback = run_search(tensor, task, bar)
+            settings: dict[str, Any] = {
+                "target": self.target,
+                "exclude": self.exclude,
+                "fallback": fallback,
+            }
+            if chosen.is_blended:
+                settings["blend"] = tabulate_blend(model)
             self.__dict__.update(  # One step, for a concurrent save.
                 trials_=tabulate_trials(results, chosen),
                 _task=copy.deepcopy(settings),
@@ -180,18 +186,11 @@ class AutoRecommender(Recommender):
             check_integer("max_trials", self.max_trials)
         check_integer("seed", self.seed)
         check_horizon(self.horizon, tensor)
-        contexts = make_context_index(tensor)
-        target = contexts.parse_context(self.target)
-        contexts.get_excluded_combinations(self.exclude, target)
-        if not tensor.combination_counts[match_target_combinations(contexts, target)].any():
-            raise InputError(
-                f"The tensor has no rows in the target {self.target!r}. Name levels that occur "
-                "together, with positive weights."
-            )
-        max_trials = math.inf if self.max_trials is None else int(self.max_trials)
         splits = read_splits(validation, tensor)
         task = ValidationTask(self.target, self.exclude, self.horizon, splits, int(self.seed))
-        return SearchTask(task, max_trials, bool(self.keep_history), any(tensor.features))
+        check_task(tensor, task)
+        max_trials = math.inf if self.max_trials is None else int(self.max_trials)
+        return SearchTask(task, max_trials, bool(self.keep_history))
 
     @property
     def leaderboard_(self) -> pd.DataFrame:

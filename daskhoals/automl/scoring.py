@@ -1,28 +1,30 @@
-"""Metrics of a candidate on the validation folds."""
+"""The metrics of a candidate on the validation folds, and the test of a gain."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from daskhoals.automl.holdout import ValidationQueries, ValidationSplit
+from daskhoals.automl.folds import ValidationFold
+from daskhoals.estimators.base import Recommender
 from daskhoals.evaluation.rank_kernels import (
     CUTOFF_METRICS,
     RankPositions,
     compute_cutoff_metrics,
     find_ranks_in_lists,
-    mark_common_items,
 )
-from daskhoals.kernels.csr import CsrMatrix
+from daskhoals.execution.deadline import check_deadline
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.prediction import predict_pairs
+from daskhoals.model.user_data import UserData
 from daskhoals.serving.retrieval import Ranker
 
 # The leaderboard reports the usual list length. The score also includes the NDCG of longer lists,
 # which has less variance on few queries.
 REPORTED_CUTOFF, SELECTION_CUTOFF = 10, 50
-# The cached properties of a model that do not depend on its reranker.
-SHARED_CACHES = ("cache", "mips_index", "popularity", "time_scores", "contexts")
+# A result replaces another only if its gain exceeds both this fraction of the score and this many
+# standard errors. Otherwise the search would select noise on small logs.
+MIN_RELATIVE_GAIN, MIN_STANDARD_ERRORS = 0.002, 1.65
 
 
 class Metrics(NamedTuple):
@@ -31,59 +33,75 @@ class Metrics(NamedTuple):
     means: dict[str, float]
     query_scores: np.ndarray
 
+    @classmethod
+    def from_values(cls, values: Sequence[np.ndarray], is_implicit: bool) -> Metrics:
+        """Average the results of `score_queries` for several folds. Without any, they are NaN."""
+        names = ("score", "hit_rate", "ndcg") if is_implicit else ("score", "rmse", "mae")
+        if not values:
+            return cls(dict.fromkeys(names, np.nan), np.zeros(0))
+        rows = np.concatenate(values)
+        if is_implicit:
+            return cls(dict(zip(names, rows.mean(axis=0).tolist())), rows[:, 0])
+        rmse = float(np.sqrt(np.mean(rows**2)))
+        means = dict(zip(names, (-rmse, rmse, float(np.abs(rows).mean()))))
+        # The first-order expansion of the square root turns squared errors into terms of the RMSE.
+        return cls(means, -(rows**2 + rmse**2) / max(2 * rmse, 1e-12))
 
-class Request(NamedTuple):
-    """Validation queries, with the model of their fold and the index of that fold."""
 
-    model: FittedModel
-    queries: ValidationQueries
-    fold: int
+class TrialResult(NamedTuple):
+    """An unfitted estimator, its metrics, and the duration of its fits on the folds."""
 
-    def create_ranker(self) -> Ranker:
-        """Return the ranker that serves these queries."""
-        return Ranker.from_model(self.model, self.queries.context, self.queries.exclude, cold=True)
+    name: str
+    estimator: Recommender
+    metrics: Metrics
+    seconds: float = np.nan
+    is_blended: bool = False
+    has_network: bool = False
 
-    def compute_top_items(self) -> np.ndarray:
-        """Return the best items of each user, with shape (users, at most SELECTION_CUTOFF)."""
-        users, codes = self.model.users, self.queries.users
-        return self.create_ranker().find_top_items(users, codes, SELECTION_CUTOFF, threads=True)[0]
+    @property
+    def score(self) -> float:
+        return self.metrics.means["score"]
 
-    def take_users(self, rows: np.ndarray) -> Request:
-        """Return the request for the queries at the indices `rows`."""
-        users, relevant_items = (
-            self.queries.users[rows],
-            self.queries.relevant_items.take_rows(rows),
+    def is_better_than(self, other: TrialResult) -> bool:
+        """Whether the gain over `other` is significant, by a paired test over the queries."""
+        if self.metrics.query_scores.shape != other.metrics.query_scores.shape:
+            return False
+        gains = self.metrics.query_scores - other.metrics.query_scores
+        standard_error = gains.std() / np.sqrt(len(gains))
+        margin = max(MIN_RELATIVE_GAIN * abs(other.score), MIN_STANDARD_ERRORS * standard_error)
+        return bool(self.score - other.score > margin)
+
+    def describe_model(self) -> str:
+        """Name the model for a message."""
+        name = f"{self.name} with a blend" if self.is_blended else self.name
+        return name if np.isnan(self.score) else f"{name} (validation score {self.score:.3g})"
+
+
+def get_query_users(model: FittedModel, fold: ValidationFold) -> UserData:
+    """Return the user of each query, with cells even if `model` keeps no history."""
+    users = model.users.take_users(fold.users)
+    return users if model.keeps_history else users._replace(cells=fold.history)
+
+
+def score_queries(
+    model: FittedModel, fold: ValidationFold, rows: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the score, the hit rate and the NDCG of the queries `rows`, or each rating's error."""
+    check_deadline()
+    users, future = get_query_users(model, fold), fold.future
+    if not fold.train.implicit:
+        levels = model.combinations[future.contexts]
+        predictions = predict_pairs(
+            model, users, future.compute_row_indices(), future.items, levels
         )
-        return self._replace(
-            queries=self.queries._replace(users=users, relevant_items=relevant_items)
-        )
-
-
-def list_requests(models: Sequence[FittedModel], folds: Sequence[ValidationSplit]) -> list[Request]:
-    """Pair the queries of each fold with that fold's model."""
-    return [
-        Request(model, queries, index)
-        for index, (model, fold) in enumerate(zip(models, folds, strict=True))
-        for queries in fold.requests
-    ]
-
-
-def compute_top_lists(requests: Sequence[Request]) -> list[np.ndarray]:
-    """Return the result of ``compute_top_items`` for each request."""
-    return [request.compute_top_items() for request in requests]
-
-
-def mark_entries_in(lists: CsrMatrix, others: CsrMatrix, n_items: int) -> np.ndarray:
-    """Mask the entries of `lists` that are also in the same row of `others`."""
-    return mark_common_items(lists.indptr, lists.indices, others.indptr, others.indices, n_items)
-
-
-def _compute_list_metrics(request: Request, lists: np.ndarray) -> np.ndarray:
-    """Return the score, the hit rate and the NDCG of each list, in its served order."""
-    relevant = request.queries.relevant_items
+        return predictions.astype(float) - future.values
+    rows = np.arange(len(fold.users)) if rows is None else rows
+    ranker = Ranker.from_model(model, fold.context, fold.exclude)
+    lists = ranker.find_top_items(users, rows, SELECTION_CUTOFF, threads=True)[0]
+    relevant = fold.relevant_items.take_rows(rows)
     distinct_scores = np.tile(-np.arange(lists.shape[1], dtype=np.float32), (len(lists), 1))
     counts = find_ranks_in_lists(
-        lists, distinct_scores, relevant.indptr, relevant.indices, request.model.n_items
+        lists, distinct_scores, relevant.indptr, relevant.indices, model.n_items
     )
     positions = RankPositions(relevant.indptr, *counts)
     reported, longer = (
@@ -92,28 +110,3 @@ def _compute_list_metrics(request: Request, lists: np.ndarray) -> np.ndarray:
     )
     scores = (reported["ndcg"] + longer["ndcg"]) / 2
     return np.column_stack([scores, reported["hit_rate"], reported["ndcg"]])
-
-
-def compute_ranking_metrics(requests: Sequence[Request], lists: Sequence[np.ndarray]) -> Metrics:
-    """Return the metrics of `lists`, which has the top items of each request."""
-    values = np.concatenate([*map(_compute_list_metrics, requests, lists)])
-    means = dict(zip(("score", "hit_rate", "ndcg"), values.mean(axis=0).tolist()))
-    return Metrics(means, values[:, 0])
-
-
-def compute_rating_metrics(
-    models: Sequence[FittedModel], folds: Sequence[ValidationSplit]
-) -> Metrics:
-    """Return the errors of each fold's model on that fold's held-out ratings."""
-    parts = []
-    for model, (_, holdout, _) in zip(models, folds, strict=True):
-        levels = model.combinations[holdout.contexts]
-        predictions = predict_pairs(
-            model, model.users, holdout.compute_row_indices(), holdout.items, levels
-        )
-        parts.append(predictions.astype(float) - holdout.values)
-    errors = np.concatenate(parts)
-    rmse = float(np.sqrt(np.mean(errors**2)))
-    means = {"score": -rmse, "rmse": rmse, "mae": float(np.abs(errors).mean())}
-    # The first-order expansion of the square root turns squared errors into terms of the RMSE.
-    return Metrics(means, -(errors**2 + rmse**2) / max(2 * rmse, 1e-12))

@@ -1,11 +1,15 @@
-"""The search for the best model of a tensor and a task within the time budget."""
+"""The search for the best model of a task. It holds a servable model after each of its steps."""
 
 import logging
 import math
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from daskhoals.automl import blend, fitting, networks, tuning
 from daskhoals.automl.baselines import (
     DEFAULT,
     FLATTENED,
@@ -14,54 +18,54 @@ from daskhoals.automl.baselines import (
     create_simple_baselines,
     needs_history,
 )
+from daskhoals.automl.fitting import FinalFit, Stopwatch
 from daskhoals.automl.folds import (
     MIN_HOLDOUT_SIZE,
+    ValidationFold,
     ValidationTask,
-    count_holdout_events,
+    count_holdout_cells,
     create_folds,
 )
-from daskhoals.automl.holdout import sample_users
-from daskhoals.automl.refit import SearchOutcome, refit_winner
-from daskhoals.automl.scoring import Metrics
-from daskhoals.automl.trials import FittedTrial, TrialResult, TrialRunner, select_best
-from daskhoals.automl.tuning import Tuner, TuningFamily, select_leading_families
+from daskhoals.automl.scoring import Metrics, TrialResult, score_queries
 from daskhoals.data import Tensor
-from daskhoals.data.feature_removal import remove_features
+from daskhoals.data.small_tensors import run_in_client_if_small
+from daskhoals.errors import InputError
 from daskhoals.estimators.base import Recommender
 from daskhoals.estimators.hoals import HOALS
-from daskhoals.execution.deadline import get_remaining_seconds, set_deadline
-from daskhoals.execution.scheduler import get_thread_count
-from daskhoals.meta.candidates import candidates, resolve_task
-from daskhoals.meta.selector import Selector
-from daskhoals.model.feature_updates import attach_feature_tables
-from daskhoals.ranking.attributes import learn_attributes
+from daskhoals.execution.deadline import (
+    DeadlineExceededError,
+    check_deadline,
+    get_remaining_seconds,
+    set_deadline,
+)
+from daskhoals.model.actions import Actions
+from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.signal import Signal
 from daskhoals.ranking.exposure import limit_exposure
+from daskhoals.signals.attributes import Attributes
+from daskhoals.signals.counts import Counts
+from daskhoals.signals.network import NetworkSignal
+from daskhoals.signals.trend import Trend
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
 logger = logging.getLogger(__name__)
 
-# A search has time for this many cells for each second of the budget and each thread. A user costs
-# a fit about as much as CELLS_PER_USER cells.
-CELLS_PER_THREAD_SECOND, CELLS_PER_USER = 10_000, 5
-# A sample of more than this fraction of the users saves too little time to justify its bias.
-MAX_SAMPLE_FRACTION = 0.6
-RETRY_SAMPLE_DIVISOR = 5  # Shrinks the sample after the first trial has timed out.
-# Only compilation could delay the fit of a tensor with this few cells, so it has no timeout.
+# Only compilation could delay the default fit of a tensor with this few cells, so it has no
+# timeout. It is also the smallest sample for validation.
 SMALL_TENSOR_NNZ = 20_000
-# The number of validation queries is within this range. Each second of the budget allows
-# QUERIES_PER_SECOND queries, and SCORES_PER_SECOND scores of a user and an item.
-QUERY_COUNT_RANGE, QUERIES_PER_SECOND, SCORES_PER_SECOND = (300, 16_000), 500, 2e7
-ATTRIBUTE_TIME_FRACTION = 0.3  # Learning the attributes takes about this fraction of a fit.
-SCREENING_FRACTION = 0.2  # Of the budget, for the candidates beyond the default and the baselines.
-# Upper estimates of the time for the networks per query, and for the next-item model per cell. The
-# search reserves that time, up to these fractions of the budget without and with that model.
-NETWORK_SECONDS_PER_QUERY, NEXT_ITEM_SECONDS_PER_CELL = 1.2e-3, 3e-4
-MAX_NETWORK_FRACTION, MAX_NEXT_ITEM_FRACTION = 0.35, 0.85
-# The networks are skipped with less than this fraction of their estimate, which is about the time
-# of the steps that cannot be shortened.
-MIN_NETWORK_TIME_FRACTION = 0.3
+# The fractions of the remaining time that these steps may take.
+FACTOR_TIME_FRACTION, SEARCH_TIME_FRACTION = 0.7, 0.9
+TUNING_TIME_FRACTION, NEXT_ITEM_TIME_FRACTION = 0.3, 0.55
+# A search takes about this many times as long as the default fit. With less time, it uses a sample.
+SEARCH_COST = 8
+# The number of validation queries, and how many each remaining second allows.
+QUERY_COUNT_RANGE, QUERIES_PER_SECOND = (300, 9000), 400
+# Tuning stops after this many consecutive steps without a gain. With time signals, the factors
+# decide less of a list.
+MAX_FAILURE_COUNT, MAX_TIMED_FAILURE_COUNT = 4, 2
+FIT_ERRORS = DeadlineExceededError, InputError, MemoryError
 
 
 class SearchTask(NamedTuple):
@@ -70,187 +74,338 @@ class SearchTask(NamedTuple):
     validation: ValidationTask
     max_trials: float
     keep_history: bool
-    has_attributes: bool
+
+
+class SearchOutcome(NamedTuple):
+    """The model to serve. `fallback` says why it is not the winner's complete fit, or is None."""
+
+    results: list[TrialResult]
+    chosen: TrialResult
+    fit: FinalFit
+    fallback: str | None
+
+
+class Trial(NamedTuple):
+    """A result, with its model and its values of `score_queries` for each fold."""
+
+    result: TrialResult
+    models: list[FittedModel]
+    values: list[np.ndarray]
 
 
 def run_search(tensor: Tensor, task: SearchTask, progress_bar: tqdm) -> SearchOutcome:
-    """Validate the candidates and refit the best one, under the caller's deadline."""
-    attributed, tensor = tensor, remove_features(tensor)
-    splits = [(remove_features(train), test) for train, test in task.validation.splits]
-    task = task._replace(validation=task.validation._replace(splits=splits))
-    pool = _create_candidates(tensor, task.validation)
-    baselines = create_simple_baselines(tensor)
-    trials, default = _run_default_trial(tensor, task, pool, progress_bar)
-    if count_holdout_events(trials.folds):
-        follows_trends = _follows_trends(tensor, task.validation)
-        tried = {DEFAULT: default} | _run_baselines(
-            trials, baselines, pool[FLATTENED], follows_trends, task.has_attributes
-        )
-        if default and count_holdout_events(trials.folds) < MIN_HOLDOUT_SIZE:
-            chosen = trials.results[0]  # The validation is too small to choose by.
-        else:
-            del default
-            chosen = _search_candidates(tensor, task, trials, pool, tried)
-    else:
-        chosen = _create_untried_result(tensor, DEFAULT, pool[DEFAULT])
-        trials.results.append(chosen)
-    # The leaderboard always has the default model and the baselines.
-    for name, estimator in {
-        DEFAULT: pool[DEFAULT],
-        **baselines,
-        FLATTENED: pool[FLATTENED],
-    }.items():
-        if all(result.name != name for result in trials.results):
-            trials.results.append(_create_untried_result(tensor, name, estimator))
-    timeout = _get_timeout(tensor, get_remaining_seconds())
-    outcome = refit_winner(tensor, trials, chosen, timeout, task.validation.seed)
-    if not task.has_attributes:
-        return outcome
-    with set_deadline(math.inf):
-        model = learn_attributes(attach_feature_tables(outcome.model, attributed), attributed, 0)
-        return outcome._replace(model=limit_exposure(model))
+    """Return the best model that the caller's deadline allows."""
+    has_splits = bool(task.validation.splits)
+    with nullcontext(tensor) if has_splits else run_in_client_if_small(tensor) as tensor:
+        return Search(tensor, task, progress_bar).find_model()
 
 
-def _create_candidates(tensor: Tensor, task: ValidationTask) -> dict[str, Recommender]:
-    pool = candidates(resolve_task(tensor)) | {FLATTENED: FlattenedALS()}
-    overrides = {"seed": task.seed} | ({"use_time": False} if task.predicts_next_event else {})
-    for estimator in pool.values():
-        estimator.set_params(
-            **{name: value for name, value in overrides.items() if name in estimator.get_params()}
-        )
-    return pool
+class Search:
+    """Fits the default model on all events, and replaces it after each significant gain.
 
-
-def _run_default_trial(
-    tensor: Tensor, task: SearchTask, pool: dict[str, Recommender], progress_bar: tqdm
-) -> tuple[TrialRunner, FittedTrial | None]:
-    """Create the folds, on a sample of the users if time is short, and validate the default."""
-    affordable_cost = CELLS_PER_THREAD_SECOND * get_thread_count() * get_remaining_seconds()
-    fraction = max(affordable_cost, SMALL_TENSOR_NNZ) / _estimate_cost(tensor)
-    if fraction < MAX_SAMPLE_FRACTION:  # There will be little time to tune.
-        # The selector's tensors are small, so their best fixed rank says nothing about this one.
-        name = next(
-            name
-            for name in Selector().rank(tensor)
-            if _has_default_method(pool[name]) and pool[name].get_params()["rank"] == "auto"
-        )
-        pool[DEFAULT], pool[name] = pool[name], pool[DEFAULT]
-    while True:
-        sample, validation = tensor, task.validation
-        if fraction < MAX_SAMPLE_FRACTION:
-            logger.info("The search uses %.3g%% of the users.", 100 * fraction)
-            sample = sample_users(tensor, fraction, validation.seed)
-            validation = validation._replace(
-                splits=[
-                    (sample_users(train, fraction, validation.seed), test)
-                    for train, test in validation.splits
-                ]
-            )
-        query_rate = min(QUERIES_PER_SECOND, SCORES_PER_SECOND / tensor.shape[1])
-        query_count = int(np.clip(query_rate * get_remaining_seconds(), *QUERY_COUNT_RANGE))
-        folds = create_folds(sample, validation, query_count)
-        ratio = _estimate_cost(tensor) / sum(_estimate_cost(fold.train) for fold in folds)
-        ratio *= 1 + ATTRIBUTE_TIME_FRACTION * task.has_attributes
-        trials = TrialRunner(folds, ratio, task.keep_history, progress_bar)
-        if not count_holdout_events(folds):
-            return trials, None
-        timeout = _get_timeout(sample, get_remaining_seconds() / (2 + ratio**0.5))
-        default = trials.run_trial(DEFAULT, pool[DEFAULT], timeout)
-        if default or sample.nnz <= SMALL_TENSOR_NNZ or get_remaining_seconds() < 0:
-            return trials, default
-        fraction = _estimate_cost(sample) / _estimate_cost(tensor) / RETRY_SAMPLE_DIVISOR
-
-
-def _run_baselines(
-    trials: TrialRunner,
-    baselines: dict[str, Recommender],
-    flattened: Recommender,
-    follows_trends: bool,
-    has_attributes: bool,
-) -> dict[str, FittedTrial | None]:
-    """Validate the baselines. Returns a trial by name only if it can be tuned."""
-    train, default_results = trials.folds[-1].train, trials.results[:1]
-    for name, estimator in baselines.items():
-        # If trends matter, a blend over all-time popularity would serve unknown users badly.
-        is_outdated = follows_trends and getattr(estimator, "half_life", None) is None
-        can_blend = not (needs_history(estimator) or is_outdated)
-        can_lead = can_blend and not (has_attributes and trials.best)  # They need factors.
-        timeout = math.inf if name != ITEM_KNN else _get_timeout(train, trials.get_trial_timeout())
-        if timeout > 0:
-            trials.run_trial(name, estimator, timeout, can_lead)
-    tried: dict[str, FittedTrial | None] = dict.fromkeys([*baselines, FLATTENED])
-    if len(train.dims) == 2:  # The default model has no context to merge.
-        trials.results += [
-            result._replace(name=FLATTENED) for result in default_results if result.name == DEFAULT
-        ]
-    else:
-        timeout = trials.get_trial_timeout() - MAX_NETWORK_FRACTION * trials.budget * train.implicit
-        tried[FLATTENED] = trials.run_trial(FLATTENED, flattened, _get_timeout(train, timeout))
-    return tried
-
-
-def _search_candidates(
-    tensor: Tensor,
-    task: SearchTask,
-    trials: TrialRunner,
-    pool: dict[str, Recommender],
-    tried: dict[str, FittedTrial | None],
-) -> TrialResult:
-    """Screen and tune the candidates, add networks to the best, and return the winner."""
-    seed = task.validation.seed
-
-    default_seconds = trials.results[0].seconds if tried[DEFAULT] else 0.0
-    if task.max_trials and trials.get_candidate_timeout() > default_seconds / 3:
-        families = [TuningFamily.from_trial(trial) for trial in tried.values() if trial]
-        names = [name for name in Selector().rank(tensor) if name not in tried]
-        tried.clear()  # Releases the fitted models.
-        if _follows_trends(tensor, task.validation):  # The other algorithms cannot follow trends.
-            names = [name for name in names if _has_default_method(pool[name])]
-        names = names[: math.ceil(min(task.max_trials / 2, len(names)))]
-        end = get_remaining_seconds() - SCREENING_FRACTION * trials.budget
-        for name in names:
-            timeout = min(trials.get_candidate_timeout(), get_remaining_seconds() - end)
-            if timeout > default_seconds:
-                trial = trials.run_trial(name, pool[name], timeout)
-                if trial and isinstance(pool[name], HOALS):
-                    families.append(TuningFamily.from_trial(trial))
-        if families:
-            leading = select_leading_families(families)
-            Tuner(trials, leading, task.max_trials - len(names), seed).run_study()
-
-    winners = [trials.best.result] if trials.best else []
-    if winners and task.has_attributes:  # Only a model with factors can serve new items.
-        return winners[0]
-    unblended = [
-        result
-        for result in trials.results
-        if result.reranker is None and (task.keep_history or not needs_history(result.estimator))
-    ]
-    return select_best(winners + unblended)
-
-
-def _follows_trends(tensor: Tensor, task: ValidationTask) -> bool:
-    """Whether the default model is time-aware.
-
-    For the next event it is not: each user's last event has its own date, so the trends at the end
-    of the log do not apply.
+    Attributes
+    ----------
+    chosen, fit, fallback
+        What is served if the search ends now.
+    leader, leader_fit
+        The best trial with factors, which the blend extends, and its model of all events.
+    template
+        The default model, whose time weights the trials reuse.
     """
-    return tensor.implicit and bool(tensor.time_range) and not task.predicts_next_event
 
+    chosen: TrialResult
+    fit: FinalFit
+    leader: Trial
+    leader_fit: FinalFit
 
-def _has_default_method(estimator: Recommender) -> bool:
-    return isinstance(estimator, HOALS) and estimator.method == "auto"
+    def __init__(self, tensor: Tensor, task: SearchTask, progress_bar: tqdm) -> None:
+        self.tensor, self.task, self.seed = tensor, task, task.validation.seed
+        self.progress_bar, self.trial_count = progress_bar, 0
+        self.results: list[TrialResult] = []
+        self.folds: list[ValidationFold] = []
+        self.fallback: str | None = None
+        self.template: FittedModel | None = None
+        self.default = self._configure_estimator(HOALS())
+        self.baselines = {
+            name: self._configure_estimator(estimator)
+            for name, estimator in create_simple_baselines(tensor).items()
+        }
+        self.flattened = self._configure_estimator(FlattenedALS())
 
+    def find_model(self) -> SearchOutcome:
+        """Run the steps until they are done, or the deadline has passed."""
+        is_small = self.tensor.nnz <= SMALL_TENSOR_NNZ
+        try:
+            with set_deadline(math.inf) if is_small else nullcontext(), Stopwatch() as stopwatch:
+                self._fit_default()
+        except FIT_ERRORS as error:
+            with set_deadline(math.inf):
+                self._serve_baseline(error)
+        else:
+            seconds = SEARCH_TIME_FRACTION * get_remaining_seconds()
+            with suppress(DeadlineExceededError, MemoryError), set_deadline(seconds):
+                self._improve_model(stopwatch.seconds)
+        # The leaderboard always has the default model and the baselines.
+        rows = {DEFAULT: self.default, **self.baselines, FLATTENED: self.flattened}
+        if not any(result is self.chosen for result in self.results):
+            self.results.insert(0, self.chosen)
+        names = {result.name for result in self.results}
+        self.results += [self._create_result(n, e) for n, e in rows.items() if n not in names]
+        return SearchOutcome(self.results, self.chosen, self.fit, self.fallback)
 
-def _estimate_cost(tensor: Tensor) -> float:
-    return tensor.nnz + CELLS_PER_USER * tensor.shape[0]
+    def _configure_estimator[Estimator: Recommender](self, estimator: Estimator) -> Estimator:
+        values = {"seed": self.seed, "keep_history": self.task.keep_history}
+        return estimator.set_params(**{n: values[n] for n in estimator.get_params() if n in values})
 
+    def _create_result(
+        self, name: str, estimator: Recommender, values: Sequence[np.ndarray] = ()
+    ) -> TrialResult:
+        return TrialResult(name, estimator, Metrics.from_values(values, self.tensor.implicit))
 
-def _get_timeout(tensor: Tensor, seconds: float) -> float:
-    return math.inf if tensor.nnz <= SMALL_TENSOR_NNZ else seconds
+    def _record_result(self, result: TrialResult) -> None:
+        logger.debug("Validated %s: %r.", result.describe_model(), result.estimator)
+        self.results.append(result)
+        if math.isfinite(remaining := get_remaining_seconds()):
+            elapsed = self.progress_bar.format_dict["elapsed"] if remaining > 0 else 0
+            self.progress_bar.update(max(int(elapsed) - self.progress_bar.n, 0))
 
+    def _serve_model(self, result: TrialResult, fit: FinalFit) -> None:
+        model = fit.model
+        if result.is_blended and (attributes := model.get_signal(Attributes)):
+            reset = replace(attributes, calibrated_count=0.0)  # Their scores have a new scale.
+            signals = tuple(reset if signal is attributes else signal for signal in model.signals)
+            model = limit_exposure(model.replace_weights(signals=signals))
+        self.chosen, self.fit = result, fit._replace(model=model)
 
-def _create_untried_result(tensor: Tensor, name: str, estimator: Recommender) -> TrialResult:
-    names = ("score", "hit_rate", "ndcg") if tensor.implicit else ("score", "rmse", "mae")
-    metrics = Metrics(dict.fromkeys(names, math.nan), np.zeros(0))
-    return TrialResult(name, estimator, None, metrics, math.nan)
+    # The default model, and its fallback
+
+    def _fit_default(self) -> None:
+        with set_deadline(FACTOR_TIME_FRACTION * get_remaining_seconds()):
+            (model, sweeps), is_truncated = fitting.fit_factors(self.default, self.tensor)
+        if is_truncated:
+            self.fallback = f"The fit of {DEFAULT} stopped after {len(sweeps)} sweeps."
+        model = fitting.add_default_signals(model, self.tensor, self.seed)
+        try:
+            if model.get_signal(Trend):
+                check_deadline()
+            model = fitting.learn_default_weights(model, self.tensor, self.seed)
+        except DeadlineExceededError:
+            self.fallback = f"The signals of {DEFAULT} have their default weights."
+        self.template = limit_exposure(model)
+        self.leader_fit = FinalFit(self.template, sweeps)
+        self._serve_model(self._create_result(DEFAULT, self.default), self.leader_fit)
+
+    def _serve_baseline(self, error: Exception) -> None:
+        """Serve the best baseline that is fitted in one pass, by a validation on a small sample."""
+        fraction = SMALL_TENSOR_NNZ / self.tensor.nnz
+        self.folds = create_folds(self.tensor, self.task.validation, QUERY_COUNT_RANGE[0], fraction)
+        results = [
+            self._run_trial(name, estimator).result
+            for name, estimator in self.baselines.items()
+            if name != ITEM_KNN and (self.task.keep_history or not needs_history(estimator))
+        ]
+        best = max(results, key=lambda result: np.nan_to_num(result.score))
+        self._serve_model(best, fitting.fit_factors(best.estimator, self.tensor)[0])
+        is_late = isinstance(error, DeadlineExceededError)
+        cause = "did not fit in time_budget" if is_late else f"failed with {error!r}"
+        self.fallback = f"The fit of {DEFAULT} {cause}. The fallback is {best.describe_model()}."
+
+    # Trials
+
+    def _improve_model(self, default_seconds: float) -> None:
+        remaining, min_fraction = get_remaining_seconds(), SMALL_TENSOR_NNZ / self.tensor.nnz
+        if remaining < default_seconds * min(min_fraction, 1):
+            return
+        fraction = max(remaining / max(SEARCH_COST * default_seconds, 1e-9), min_fraction)
+        query_count = int(np.clip(QUERIES_PER_SECOND * remaining, *QUERY_COUNT_RANGE))
+        self.folds = create_folds(self.tensor, self.task.validation, query_count, fraction)
+        if not self.folds:
+            return
+        self.leader = self._run_trial(DEFAULT, self.default)
+        self.chosen = self.leader.result
+        is_decisive = count_holdout_cells(self.folds) >= MIN_HOLDOUT_SIZE
+        for name, estimator in self.baselines.items():
+            result = self._run_trial(name, estimator).result
+            can_serve = self.task.keep_history or not needs_history(estimator)
+            # Only a model with factors can serve items and users from their attributes.
+            can_serve &= is_decisive and not any(self.tensor.features)
+            if can_serve and result.is_better_than(self.chosen):
+                self._serve_model(result, fitting.fit_factors(estimator, self.tensor)[0])
+        if not is_decisive:
+            return
+        self._tune_factors()
+        if self.tensor.implicit:
+            self._learn_blend()
+            if self.task.keep_history:
+                self._learn_networks()
+
+    def _fit_model(self, estimator: Recommender, tensor: Tensor) -> tuple[FinalFit, bool]:
+        """Return the result of ``fit_factors``, with the signals and weights of the default."""
+        check_deadline()
+        (model, sweeps), is_truncated = fitting.fit_factors(estimator, tensor)
+        if self.template and isinstance(estimator, HOALS):
+            model = fitting.add_default_signals(model, tensor, self.seed, self.template)
+            # The caller's test data may be among the events from which the template has learned.
+            if self.task.validation.splits and tensor is not self.tensor:
+                model = fitting.learn_default_weights(model, tensor, self.seed)
+            else:
+                model = fitting.copy_weights(model, self.template)
+        return FinalFit(model, sweeps), is_truncated
+
+    def _run_trial(self, name: str, estimator: Recommender, rival: Trial | None = None) -> Trial:
+        """Validate `estimator`, on the latest fold first.
+
+        If it does not beat `rival` there, the other folds are skipped, and its means are estimated
+        from its ratio to those of `rival`.
+        """
+        models: list[FittedModel] = []
+        values: list[np.ndarray] = []
+        seconds, metrics = 0.0, None
+        for fold in reversed(self.folds):
+            with Stopwatch() as stopwatch:
+                model = self._fit_model(estimator, fold.train)[0].model
+            seconds += stopwatch.seconds
+            models.insert(0, replace(model, item_regression=None))  # It lists no new items.
+            values.insert(0, score_queries(models[0], fold))
+            if rival and len(values) < len(self.folds):
+                own, other = (
+                    self._create_result(name, estimator, group[-len(values) :]).metrics
+                    for group in (values, rival.values)
+                )
+                if own.means["score"] <= other.means["score"]:
+                    means = {
+                        key: mean * (own.means[key] / other.means[key] if other.means[key] else 1)
+                        for key, mean in rival.result.metrics.means.items()
+                    }
+                    metrics = own._replace(means=means)
+                    break
+        result = self._create_result(name, estimator, values)
+        result = result._replace(metrics=metrics or result.metrics, seconds=seconds)
+        self._record_result(result)
+        return Trial(result, models, values)
+
+    def _try_candidate(self, name: str, estimator: Recommender | None) -> bool:
+        """Validate `estimator`, and return whether it has become the leader."""
+        if estimator is None or self.trial_count >= self.task.max_trials:
+            return False
+        self.trial_count += 1
+        try:
+            trial = self._run_trial(name, self._configure_estimator(estimator), self.leader)
+        except InputError, MemoryError:
+            return False
+        if is_better := trial.result.is_better_than(self.leader.result):
+            self.leader = trial
+        return is_better
+
+    def _try_step(self, name: str, factor: float) -> bool:
+        result, model = self.leader.result, self.leader.models[-1]
+        assert isinstance(result.estimator, HOALS)
+        estimator = tuning.apply_step(result.estimator, model, name, factor)
+        return self._try_candidate(result.name, estimator)
+
+    def _tune_factors(self) -> None:
+        """Try other factorizations, and fit the best one on all events."""
+        default, is_timed = self.leader, self.leader_fit.model.get_signal(Trend) is not None
+        seconds = TUNING_TIME_FRACTION * get_remaining_seconds()
+        with suppress(DeadlineExceededError), set_deadline(seconds):
+            if len(self.tensor.dims) == 2:  # The default model has no context to merge.
+                self._record_result(default.result._replace(name=FLATTENED))
+            else:
+                trial = self._run_trial(FLATTENED, self.flattened, default)
+                # The validation requests no level of a mode that the target omits.
+                if all(self.folds[-1].context) and trial.result.is_better_than(default.result):
+                    self.leader = trial
+            if self.task.max_trials and not is_timed:
+                for name, estimator in tuning.select_algorithms(self.folds[-1].train).items():
+                    self._try_candidate(name, estimator)
+            tuning.run_steps(
+                self._try_step, MAX_TIMED_FAILURE_COUNT if is_timed else MAX_FAILURE_COUNT
+            )
+        if self.leader is default:
+            return
+        result, is_truncated = self.leader.result, True
+        with suppress(*FIT_ERRORS), set_deadline(FACTOR_TIME_FRACTION * get_remaining_seconds()):
+            fit, is_truncated = self._fit_model(result.estimator, self.tensor)
+        if is_truncated:
+            self.leader = default
+            self.fallback = f"The final fit of {result.describe_model()} did not finish."
+            return
+        self.leader_fit, self.fallback = fit._replace(model=limit_exposure(fit.model)), None
+        if not self.chosen.is_better_than(result):
+            self._serve_model(result, self.leader_fit)
+
+    # The blend
+
+    def _extend_models(
+        self, signals: Sequence[Signal], actions: Actions
+    ) -> tuple[list[FittedModel], float]:
+        """Add `signals` to the leader's models. Also return the time that all events will take."""
+        models = []
+        for model, fold in zip(self.leader.models, self.folds):
+            check_deadline()
+            with Stopwatch() as stopwatch:
+                models.append(blend.extend_model(model, fold.train, signals, actions))
+        return models, stopwatch.seconds * self.tensor.nnz / self.folds[-1].train.nnz
+
+    def _promote_blend(self, trial: Trial, model: FittedModel) -> None:
+        """Make `trial` the leader, given its `model` of all events."""
+        self.leader, self.leader_fit = trial, self.leader_fit._replace(model=model)
+        if self.task.validation.predicts_next_event:  # A session then has the same weights.
+            heads = {key: head for key, head in model.heads.items() if key[0] != "session"}
+            model = model.replace_weights(heads=heads)
+        if not self.chosen.is_better_than(trial.result):  # Only a baseline can be.
+            self._serve_model(trial.result, self.leader_fit._replace(model=model))
+
+    def _record_blend(
+        self, models: list[FittedModel], values: list[np.ndarray], has_network: bool
+    ) -> Trial | None:
+        """Return the trial of a blend over the leader, if it is a significant gain."""
+        metrics, base = Metrics.from_values(values, True), self.leader.result
+        result = base._replace(metrics=metrics, is_blended=True, has_network=has_network)
+        self._record_result(result)
+        return Trial(result, models, values) if result.is_better_than(base) else None
+
+    def _choose_actions(self) -> Actions:
+        model = self.leader_fit.model
+        target = model.contexts.parse_context(self.task.validation.target)
+        return (
+            model.actions if model.actions.mode else Actions.from_contexts(model.contexts, target)
+        )
+
+    def _learn_blend(self) -> None:
+        signals, actions = (
+            blend.select_signals(self.leader.models[-1], self.folds),
+            self._choose_actions(),
+        )
+        models, final_seconds = self._extend_models(signals, actions)
+        with set_deadline(get_remaining_seconds() - final_seconds):
+            heads = blend.fit_blend(models, self.folds, signals)
+            models = [blend.set_heads(model, heads) for model in models]
+            values = list(map(score_queries, models, self.folds))
+        if trial := self._record_blend(models, values, False):
+            model = blend.extend_model(self.leader_fit.model, self.tensor, signals, actions)
+            self._promote_blend(trial, blend.set_heads(model, heads))
+
+    def _learn_networks(self) -> None:
+        if sum(len(fold.users) for fold in self.folds) < networks.MIN_LIST_COUNT:
+            return
+        latest, next_item, reserved_seconds = self.leader.models[-1], None, 0.0
+        if self.task.validation.predicts_next_event:
+            seconds = NEXT_ITEM_TIME_FRACTION * get_remaining_seconds()
+            with set_deadline(seconds), Stopwatch() as stopwatch:
+                # The earliest fold lacks the held-out events of every fold.
+                next_item = networks.fit_next_item_model(self.leader.models[0], self.seed)
+            reserved_seconds = stopwatch.seconds * networks.FINAL_EPOCH_COUNT / networks.EPOCH_COUNT
+        counts = [] if latest.get_signal(Counts) else [Counts(latest.user_store.active_count)]
+        signal, actions = NetworkSignal(next_item=next_item), self._choose_actions()
+        models, final_seconds = self._extend_models([*counts, signal], actions)
+        with set_deadline(get_remaining_seconds() - final_seconds - reserved_seconds):
+            trained = networks.train_networks(models, self.folds, self.seed)
+        if trained and (trial := self._record_blend(models, trained[1], True)):
+            model = self.leader_fit.model
+            if next_item:
+                with set_deadline(get_remaining_seconds() - final_seconds):
+                    next_item = networks.fit_next_item_model(model, self.seed, next_item)
+            signals = [*counts, NetworkSignal(next_item=next_item)]
+            model = blend.extend_model(model, self.tensor, signals, actions)
+            self._promote_blend(trial, networks.set_networks(model, trained[0]))

@@ -1,10 +1,13 @@
-"""The nonlinear ranker: a network with one hidden layer, trained by a softmax over each list."""
+"""The nonlinear ranker: a network with one hidden layer, trained by a softmax over each list.
 
-from typing import NamedTuple
+In its ``CandidateLists``, the offsets are the base scores that the network corrects. Feature 0 is 1
+for a candidate that the network scores, and other candidates have only zeros.
+"""
 
 import numpy as np
 
 from daskhoals.execution.deadline import get_remaining_seconds
+from daskhoals.kernels.csr import build_indptr, locate_rows
 from daskhoals.ranking.adam import Adam
 from daskhoals.ranking.softmax import MIN_LOGIT, CandidateLists, fit_softmax
 from daskhoals.signals.network import Network
@@ -28,45 +31,20 @@ LINEAR_PENALTY = 300.0
 MIN_BASE_WEIGHT = 0.05
 
 
-class PaddedLists(NamedTuple):
-    """Candidate lists of one length, to be scored by ``base_scores + network(features)``.
-
-    Attributes
-    ----------
-    features : (n_lists, length, n_features) float32
-        Column 0 is 1 for a candidate that the network scores. Other candidates have only zeros.
-    base_scores, targets : (n_lists, length) float32
-        `targets` is as in ``CandidateLists``.
-    is_valid : (n_lists, length) bool
-        False for padding.
-    """
-
-    features: np.ndarray
-    base_scores: np.ndarray
-    targets: np.ndarray
-    is_valid: np.ndarray
-
-    def take_lists(self, rows: np.ndarray) -> PaddedLists:
-        """Return a copy of the lists in `rows`."""
-        return PaddedLists(*(array[rows] for array in self))
-
-
-def fit_network(training: PaddedLists, validation: PaddedLists | None, seed: int) -> Network:
+def fit_network(training: CandidateLists, validation: CandidateLists | None, seed: int) -> Network:
     """Fit the correction to the base scores of `training`, in the units of those scores.
 
     The linear part is fitted first. The hidden layer is then trained for as long as the loss on
     `validation` falls and the deadline allows. Without `validation`, the result is linear.
     """
-    is_scored = training.features[:, :, 0] > 0
-    means, scales = _compute_moments(training.features[is_scored])
+    means, scales = _compute_moments(training.features[training.features[:, 0] > 0])
     training = _standardize_features(training, means, scales)
     base_weight, linear = _fit_linear_weights(training)
     network = Network(linear, np.zeros((len(linear), 0), np.float32), *np.zeros((2, 0), np.float32))
-    if validation is not None and validation.targets.any():
-        validation = _standardize_features(validation, means, scales)
+    if validation is not None:
         training, validation = (
-            lists._replace(base_scores=base_weight * lists.base_scores)
-            for lists in (training, validation)
+            lists._replace(offsets=base_weight * lists.offsets)
+            for lists in (training, _standardize_features(validation, means, scales))
         )
         network = _train_hidden_layer(network, training, validation, seed)
 
@@ -87,39 +65,52 @@ def _compute_moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     means[0] = 0
     # All features are logarithms or fractions, so a smaller spread is noise or a rare indicator.
     scales = np.sqrt(np.einsum("nf,nf->f", deviations, deviations) / count).clip(0.1)
+    scales[~deviations.any(axis=0)] = np.inf  # Nothing is known of other values of a constant.
     scales[0] = 1
     return means, scales
 
 
-def _standardize_features(lists: PaddedLists, means: np.ndarray, scales: np.ndarray) -> PaddedLists:
+def _standardize_features(
+    lists: CandidateLists, means: np.ndarray, scales: np.ndarray
+) -> CandidateLists:
+    """Standardize the features, and subtract each list's best base score from its offsets."""
     features = lists.features - means
     features *= 1 / scales
-    features *= lists.features[:, :, :1]
-    return lists._replace(features=features)
+    features *= lists.features[:, :1]
+    return lists._replace(features=features, offsets=_subtract_maxima(lists.offsets, lists.sizes))
 
 
-def _fit_linear_weights(lists: PaddedLists) -> tuple[np.float32, np.ndarray]:
+def _subtract_maxima(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return values - np.maximum.reduceat(values, sizes.cumsum() - sizes).repeat(sizes)
+
+
+def _sum_lists(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return for each row the sum of `values` over its list."""
+    return np.add.reduceat(values, sizes.cumsum() - sizes).repeat(sizes)
+
+
+def _fit_linear_weights(lists: CandidateLists) -> tuple[np.float32, np.ndarray]:
     """Return the weight of the base scores and the weights of the features."""
-    sizes, targets = lists.is_valid.sum(axis=1), lists.targets[lists.is_valid]
-    base_scores = lists.base_scores[lists.is_valid, None]
+    base_scores = lists.offsets[:, None]
     spread = max(float(base_scores.std()), 1e-12)
-    lists_of_scores = CandidateLists(sizes, base_scores / spread, targets, np.zeros_like(targets))
-    (calibration,) = fit_softmax(lists_of_scores, np.zeros(1), 1.0)
+    scores = lists._replace(features=base_scores / spread, offsets=np.zeros_like(lists.offsets))
+    (calibration,) = fit_softmax(scores, np.zeros(1), 1.0)
     # The base scores now are logits with the weight 1, which the penalty then favors.
     unit = np.float32(max(calibration, 0.1) / spread)
-    features = np.hstack([base_scores * unit, lists.features[lists.is_valid]])
+    features = np.hstack([base_scores * unit, lists.features])
     prior = np.eye(features.shape[1])[0]
     weights = fit_softmax(
-        lists_of_scores._replace(features=features), prior, LINEAR_PENALTY, nonnegative=prior > 0
+        scores._replace(features=features), prior, LINEAR_PENALTY, nonnegative=prior > 0
     ).astype(np.float32)
     return unit * max(weights[0], np.float32(MIN_BASE_WEIGHT)), weights[1:]
 
 
 def _train_hidden_layer(
-    linear_network: Network, training: PaddedLists, validation: PaddedLists, seed: int
+    linear_network: Network, training: CandidateLists, validation: CandidateLists, seed: int
 ) -> Network:
     """Return the network with the lowest validation loss, which may be `linear_network`."""
-    rng, (list_count, _, feature_count) = np.random.default_rng(seed), training.features.shape
+    rng, indptr = np.random.default_rng(seed), build_indptr(training.sizes)
+    list_count, feature_count = len(training.sizes), training.features.shape[1]
     hidden = rng.normal(0, feature_count**-0.5, (feature_count, HIDDEN_UNIT_COUNT))
     network = Network(
         linear_network.linear.copy(),
@@ -133,7 +124,9 @@ def _train_hidden_layer(
         if stalled_count == MAX_STALLED_EPOCHS or get_remaining_seconds() < 0:
             break
         for rows in np.resize(rng.permutation(list_count), (step_count, LISTS_PER_BATCH)):
-            gradients = compute_gradients(network, training.take_lists(rows))
+            entries = locate_rows(indptr, rows)[1]
+            arrays = (array.take(entries, axis=0) for array in training[1:])
+            gradients = compute_gradients(network, CandidateLists(training.sizes[rows], *arrays))
             optimizer.apply_gradients(gradients, LEARNING_RATE)
             rate = np.float32(max(1 / AVERAGED_STEP_COUNT, 2 / (optimizer.step_count + 1)))
             for averaged, parameter in zip(average, network):
@@ -144,27 +137,26 @@ def _train_hidden_layer(
     return best
 
 
-def _compute_log_probabilities(scores: np.ndarray, lists: PaddedLists) -> np.ndarray:
-    logits = lists.base_scores + scores.reshape(lists.targets.shape) * lists.features[:, :, 0]
-    logits[~lists.is_valid] = -np.inf
-    logits = (logits - logits.max(axis=1, keepdims=True)).clip(MIN_LOGIT)
-    return logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+def _compute_log_probabilities(scores: np.ndarray, lists: CandidateLists) -> np.ndarray:
+    logits = lists.offsets + scores * lists.features[:, 0]
+    logits = _subtract_maxima(logits, lists.sizes).clip(MIN_LOGIT)
+    return logits - np.log(_sum_lists(np.exp(logits), lists.sizes))
 
 
-def compute_loss(network: Network, lists: PaddedLists) -> float:
+def compute_loss(network: Network, lists: CandidateLists) -> float:
     """Return the mean negative log-likelihood of the relevant candidates."""
-    scores = network.predict(lists.features.reshape(lists.targets.size, -1))
+    scores = network.predict(lists.features)
     return -float(np.average(_compute_log_probabilities(scores, lists), weights=lists.targets))
 
 
-def compute_gradients(network: Network, lists: PaddedLists) -> Network:
+def compute_gradients(network: Network, lists: CandidateLists) -> Network:
     """Return the gradient of ``compute_loss * lists.targets.sum()`` for each parameter."""
-    features = lists.features.reshape(lists.targets.size, -1)
+    features = lists.features
     activations = network.compute_activations(features)
     scores = features @ network.linear + activations @ network.output
     probabilities = np.exp(_compute_log_probabilities(scores, lists))
-    errors = probabilities * lists.targets.sum(axis=1, keepdims=True) - lists.targets
-    errors = errors.ravel() * features[:, 0]
+    errors = probabilities * _sum_lists(lists.targets, lists.sizes) - lists.targets
+    errors *= features[:, 0]
     hidden_errors = (activations > 0) * errors[:, None]
     hidden_gradient = (features.T @ hidden_errors) * network.output
     # Column 0 is 1 wherever there is an error, so its gradient is also that of the biases.

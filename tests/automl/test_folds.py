@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import daskhoals as dh
-from daskhoals.automl.folds import ValidationTask, create_folds, read_splits
+from daskhoals.automl.folds import ValidationTask, check_task, create_folds, read_splits
 
 BUY = {"action": "buy"}
 LOG = dh.shop_log(200, 60, 30).compute().reset_index(drop=True)
@@ -16,6 +16,7 @@ PAST, LATER = LOG[LOG["time"] < CUT], LOG[LOG["time"] >= CUT]
 
 def get_folds(target=BUY, exclude="context", horizon="auto", validation=None, max_size=1900):
     task = ValidationTask(target, exclude, horizon, read_splits(validation, TENSOR), seed=0)
+    check_task(TENSOR, task)
     return create_folds(TENSOR, task, max_size)
 
 
@@ -23,10 +24,10 @@ def get_pairs(frame):
     return set(zip(frame["user"], frame["item"]))
 
 
-def get_relevant_pairs(fold, queries):
-    users = queries.users[queries.relevant_items.get_row_indices()]
+def get_relevant_pairs(fold):
+    users = fold.users[fold.relevant_items.get_row_indices()]
     labels = fold.train.labels
-    return set(zip(labels["user"][users], labels["item"][queries.relevant_items.indices]))
+    return set(zip(labels["user"][users], labels["item"][fold.relevant_items.indices]))
 
 
 def get_expected_pairs(past, later, excluded_actions):
@@ -46,10 +47,7 @@ def test_each_period_is_predicted_from_all_earlier_events(exclude, excluded_acti
     for fold, start, end in zip(folds, ends, [*ends[1:], LOG["time"].max()]):
         past, later = LOG[LOG["time"] <= start], LOG[LOG["time"].between(start, end, "right")]
         assert get_pairs(fold.train.to_pandas()) == get_pairs(past)
-        (queries,) = fold.requests
-        assert get_relevant_pairs(fold, queries) == get_expected_pairs(
-            past, later, excluded_actions
-        )
+        assert get_relevant_pairs(fold) == get_expected_pairs(past, later, excluded_actions)
 
 
 def test_horizon_sets_the_length_of_the_last_period():
@@ -58,25 +56,25 @@ def test_horizon_sets_the_length_of_the_last_period():
 
 
 def test_query_count_is_limited():
-    assert [len(fold.requests[0].users) for fold in get_folds(None, max_size=60)] == [20] * 3
+    assert [len(fold.users) for fold in get_folds(None, max_size=60)] == [20] * 3
 
 
-def test_open_modes_are_queried_on_average_and_by_name():
-    fold = get_folds(target=None)[-1]
-    past = fold.train.to_pandas()
-    assert [bool(queries.context[0]) for queries in fold.requests] == [False, True, True, True]
-    for queries in fold.requests[1:]:
-        action = TENSOR.labels["action"][queries.context[0][0][0]]
-        pairs = get_relevant_pairs(fold, queries)
-        assert pairs <= get_pairs(LOG[LOG["action"] == action])
-        assert not pairs & get_pairs(past[past["action"] == action])
+@pytest.mark.parametrize("exclude", ["context", "all", None])
+def test_split_without_times_holds_out_what_the_request_can_list(exclude):
+    tensor = dh.from_dataframe(LOG, context="action", npartitions=3)
+    (fold,) = create_folds(tensor, ValidationTask(BUY, exclude, "auto", [], 0), 1000)
+    train, pairs = fold.train.to_pandas(), get_relevant_pairs(fold)
+    assert len(pairs) > 50
+    assert pairs <= get_pairs(LOG.query("action == 'buy'"))
+    assert bool(pairs & get_pairs(train)) == (exclude != "all")
+    assert bool(pairs & get_pairs(train.query("action == 'buy'"))) == (exclude is None)
 
 
 def test_next_event_folds_hold_out_one_latest_event_of_each_user():
     *earlier_folds, fold = get_folds({"action": "view"}, None, "next")
     views = LOG.query("action == 'view'")
     latest = views[views["time"] == views.groupby("user")["time"].transform("max")]
-    pairs = get_relevant_pairs(fold, fold.requests[0])
+    pairs = get_relevant_pairs(fold)
     assert pairs <= get_pairs(latest)
     assert len(pairs) == len({user for user, _ in pairs}) > 190
     assert all(earlier.train.nnz < fold.train.nnz for earlier in earlier_folds)
@@ -86,7 +84,7 @@ def test_a_split_of_separate_tables_is_matched_by_labels():
     past = PAST[PAST["user"] % 3 > 0]
     (fold,) = get_folds(validation=(past, LATER[LATER["item"] > 4]))
     expected = get_expected_pairs(past, LATER[LATER["item"] > 4], ["buy"])
-    assert get_relevant_pairs(fold, fold.requests[0]) == expected
+    assert get_relevant_pairs(fold) == expected
     assert len(get_folds(validation=dh.data.time_folds(TENSOR, 2))) == 2
 
 

@@ -1,12 +1,11 @@
 """A blend with networks and a next-item model, through the public calls."""
 
-import copy
-
 import numpy as np
 import pandas as pd
 import pytest
 
 import daskhoals as dh
+from daskhoals.automl.scoring import TrialResult
 
 ITEM_COUNT, USERS = 60, list(range(30))
 
@@ -23,8 +22,20 @@ def create_session_log(user_count=300, length=6):
 LOG = create_session_log()
 
 
+def has_more_parts(result, other):
+    return (result.is_blended, result.has_network) > (other.is_blended, other.has_network)
+
+
 @pytest.fixture(scope="module")
-def fitted():
+def always_use_networks():
+    """The linear blend alone is exact on this log, so a network could not gain."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(TrialResult, "is_better_than", has_more_parts)
+        yield
+
+
+@pytest.fixture(scope="module")
+def fitted(always_use_networks):
     model = dh.AutoRecommender(horizon="next", time_budget=10_000, max_trials=0)
     return model.fit(dh.from_dataframe(LOG, time="time"))
 
@@ -73,14 +84,15 @@ def test_loaded_model_gives_the_same_lists_and_follows_updates(fitted, tmp_path)
     assert model.recommend(-1, n=1)["item"].item() == 42
 
 
-def test_forget_removes_the_transitions_of_a_user(fitted):
+def test_forget_removes_the_transitions_of_a_user(always_use_networks):
     def get_edge_weights(model):
-        graphs = model.model_.reranker.get_source(model.model_).graphs
-        return graphs.get_edge_weights(np.array([5]), 35)
+        graphs = model.model_.items.arrays["network_graphs"]
+        return graphs.get_edge_weights(np.array([5]), 35, [0, 1, 2])
 
     times = LOG["time"].max() + pd.to_timedelta([1, 2], "min")
-    model = copy.copy(fitted).update(pd.DataFrame({"user": 999, "item": [5, 35], "time": times}))
-    assert get_edge_weights(model).any()
+    log = pd.concat([LOG, pd.DataFrame({"user": 999, "item": [5, 35], "time": times})])
+    model = dh.AutoRecommender(horizon="next", time_budget=10_000, max_trials=0)
+    assert get_edge_weights(model.fit(dh.from_dataframe(log, time="time"))).any()
     assert not get_edge_weights(model.forget([999])).any()
 
 

@@ -1,52 +1,90 @@
-"""The budget holds on machines of any speed. Their time is simulated."""
+"""The search serves a model wherever its deadline falls. The clock is simulated."""
 
+import sys
+import traceback
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import daskhoals as dh
-from daskhoals.estimators.base import Recommender
+from daskhoals.automl import fitting, search
 from daskhoals.execution.deadline import DeadlineExceededError, set_deadline
 from daskhoals.execution.executor import Executor
 
 BUY = {"action": "buy"}
-TENSOR = dh.from_dataframe(dh.shop_log(400, 100, 20), context="action")
+LOG = dh.shop_log(200, 40, 12).compute()
+TENSOR = dh.from_dataframe(LOG, context="action")
+
+
+class ExpiringClock:
+    """Stands still until it is read from the call site `expiry_site`, and is then far ahead."""
+
+    def __init__(self, expiry_site=None):
+        self.expiry_site, self.sites, self.now = expiry_site, {}, 0.0
+
+    def monotonic(self):
+        frames = list(traceback.walk_stack(sys._getframe(1)))
+        if frames[0][0].f_code.co_name == "get_remaining_seconds":
+            lines = (line for frame, line in frames if frame.f_code.co_filename == search.__file__)
+            site = frames[1][0].f_code.co_name == "check_deadline", *lines
+            self.sites[site] = None
+            self.now = 1e9 if site == self.expiry_site else self.now
+        return self.now
+
+
+def fit_with_clock(monkeypatch, clock, tensor, **parameters):
+    monkeypatch.setattr("daskhoals.execution.deadline.time", clock)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = dh.AutoRecommender(time_budget=10_000, **parameters).fit(tensor)
+    assert bool(caught) == bool(model.fallback_)
+    return model
+
+
+def test_deadline_at_each_check_serves_the_best_validated_model(monkeypatch):
+    monkeypatch.setattr(search, "SMALL_TENSOR_NNZ", 500)
+    monkeypatch.setattr("daskhoals.automl.networks.EPOCH_COUNT", 1)
+    monkeypatch.setattr("daskhoals.ranking.network_fitting.MAX_EPOCHS", 1)
+    tensor, parameters = dh.from_dataframe(LOG, time="time"), {"horizon": "next", "max_trials": 1}
+    complete = fit_with_clock(monkeypatch, clock := ExpiringClock(), tensor, **parameters)
+    assert complete.trials_["network"].any()
+    assert complete.fallback_ is None
+    assert len(clock.sites) > 15
+    for site in clock.sites:
+        model = fit_with_clock(monkeypatch, ExpiringClock(site), tensor, **parameters)
+        lists = model.recommend(tensor.labels["user"], n=3, exclude=None)
+        assert len(lists) == 3 * tensor.shape[0]
+        assert np.isfinite(lists["score"]).all()
+        assert len(model.model_.cells.items) == tensor.nnz
+        scores = model.leaderboard_["score"]
+        assert model.trials_["chosen"].sum() == 1
+        assert not scores.iloc[0] < scores["hoals"]
+        assert model.model_.has_factors or model.fallback_ or scores.iloc[0] > scores["hoals"]
 
 
 @pytest.fixture
 def machine(monkeypatch):
     """Each graph takes ``get_seconds(tensor)`` seconds, and nothing else takes any."""
-    machine = SimpleNamespace(now=0.0, get_seconds=None, fits=[])
+    machine = SimpleNamespace(now=0.0, get_seconds=None, tensors=[])
     clock = SimpleNamespace(monotonic=lambda: machine.now, perf_counter=lambda: machine.now)
-    for module in "execution.deadline", "als.training_loop", "automl.trials":
+    for module in "execution.deadline", "als.training_loop", "automl.fitting":
         monkeypatch.setattr(f"daskhoals.{module}.time", clock)
-    fit, compute = Recommender.fit, Executor._execute_nodes
+    factorize, execute = dh.HOALS._factorize, Executor._execute_nodes
 
     def record_fit(self, tensor):
-        machine.fits.append(tensor)
-        return fit(self, tensor)
+        machine.tensors.append(tensor)
+        return factorize(self, tensor)
 
-    def slow_compute(self, *args):
-        machine.now += machine.get_seconds(machine.fits[-1])
-        return compute(self, *args)
+    def execute_slowly(self, *args):
+        machine.now += machine.get_seconds(machine.tensors[-1])
+        return execute(self, *args)
 
-    monkeypatch.setattr(Recommender, "fit", record_fit)
-    monkeypatch.setattr(Executor, "_execute_nodes", slow_compute)
-    monkeypatch.setattr("daskhoals.automl.trials.Stopwatch._deduct_seconds", lambda *_: None)
-    monkeypatch.setattr("daskhoals.automl.search.SMALL_TENSOR_NNZ", 500)
+    monkeypatch.setattr(dh.HOALS, "_factorize", record_fit)
+    monkeypatch.setattr(Executor, "_execute_nodes", execute_slowly)
+    monkeypatch.setattr(fitting.Stopwatch, "_deduct_seconds", lambda *_: None)
+    monkeypatch.setattr(search, "SMALL_TENSOR_NNZ", 500)
     return machine
-
-
-def fit_within_budget(machine, get_seconds):
-    machine.get_seconds = get_seconds
-    model = dh.AutoRecommender(BUY, time_budget=100).fit(TENSOR)
-    assert machine.now <= 100
-    assert len(model.model_.cells.items) == TENSOR.nnz
-    assert not model.recommend(TENSOR.labels["user"])["cold"].any()
-    assert model.leaderboard_["chosen"].sum() == 1
-    return model
 
 
 def test_sweeps_stop_before_a_deadline_and_nothing_starts_after_it(machine):
@@ -58,107 +96,45 @@ def test_sweeps_stop_before_a_deadline_and_nothing_starts_after_it(machine):
         dh.HOALS(rank=2).fit(TENSOR)
 
 
-def test_the_search_uses_its_time_and_reserves_the_final_fit(machine):
-    model = fit_within_budget(machine, lambda tensor: 0.4 * tensor.nnz / TENSOR.nnz)
-    assert machine.now > 70
-    assert len(model.trials_.query("not blended")) > 8
-    assert machine.fits[-1] is TENSOR
+def test_slow_machine_validates_on_a_sample_within_the_budget(machine):
+    machine.get_seconds = lambda tensor: tensor.nnz / TENSOR.nnz
+    dh.HOALS().fit(TENSOR)
+    budget, machine.now = 4 * machine.now, 0.0
+    model = dh.AutoRecommender(BUY, time_budget=budget).fit(TENSOR)
+    assert machine.now <= budget
+    assert min(tensor.shape[0] for tensor in machine.tensors) < TENSOR.shape[0] / 2
+    assert model.leaderboard_["score"].notna().iloc[0]
+    assert not model.recommend(TENSOR.labels["user"])["cold"].any()
 
 
-@pytest.mark.filterwarnings("ignore:The final fit")
-def test_a_slow_machine_searches_on_a_sample(machine):
-    model = fit_within_budget(machine, lambda tensor: 7 * tensor.nnz / TENSOR.nnz)
-    assert min(tensor.shape[0] for tensor in machine.fits) < 150
-    assert machine.fits[-1] is TENSOR
-    scores = model.leaderboard_["score"]
-    assert scores.iloc[0] >= scores["own_history"]
+def test_search_stops_without_a_gain_long_before_the_budget(machine):
+    machine.get_seconds = lambda _: 0.01
+    model = dh.AutoRecommender(BUY, time_budget=1000).fit(TENSOR)
+    assert machine.now < 10
+    assert 6 < len(model.trials_.query("not blended")) < 20
+    assert model.fallback_ is None
+    assert "Fallback" not in model._repr_html_()
 
 
-def test_a_large_tensor_is_sampled_from_the_start(machine, monkeypatch):
-    monkeypatch.setattr("daskhoals.automl.search.CELLS_PER_THREAD_SECOND", 10)
-    monkeypatch.setattr("daskhoals.automl.search.get_thread_count", lambda: 4)
-    fit_within_budget(machine, lambda _: 0.5)
-    assert [tensor.shape[0] < 300 for tensor in machine.fits[:-1]] == [True] * len(machine.fits[1:])
-    assert machine.fits[-1] is TENSOR
+def test_failed_default_fit_serves_the_best_baseline(machine, tmp_path):
+    def raise_memory_error(_):
+        raise MemoryError("<script>")
 
-
-def test_a_machine_that_gets_busy_at_the_end_serves_the_validated_model(machine):
-    with pytest.warns(UserWarning, match="factors of its validation fit"):
-        model = fit_within_budget(machine, lambda tensor: 5 if tensor is TENSOR else 0.5)
-    assert model.leaderboard_.index[0] == "blend"
-
-
-@pytest.fixture
-def sampled_search(machine, monkeypatch):
-    """The search uses a sample of the users."""
-    monkeypatch.setattr("daskhoals.automl.search.CELLS_PER_THREAD_SECOND", 10)
-    monkeypatch.setattr("daskhoals.automl.search.get_thread_count", lambda: 4)
-    return machine
-
-
-def test_fallback_prefers_history_baseline_to_popularity(sampled_search, monkeypatch, tmp_path):
-    monkeypatch.setattr(
-        "daskhoals.automl.trials.MIN_RELATIVE_SCORE", 1.0
-    )  # No blend over popularity.
-    sampled_search.get_seconds = lambda tensor: 200 if tensor is TENSOR else 0.1
-    with pytest.warns(UserWarning, match="The fallback is own_history") as caught:
-        model = dh.AutoRecommender(BUY, time_budget=100, max_trials=0).fit(TENSOR)
-    scores = model.leaderboard_["score"]
-    assert scores.index[0] == "own_history"
-    assert scores["own_history"] > scores["most_popular"]
-    assert model.recommend(range(50), n=1)["item"].nunique() > 10
+    machine.get_seconds = raise_memory_error
+    with pytest.warns(UserWarning, match="MemoryError.*The fallback is own_history") as caught:
+        model = dh.AutoRecommender(BUY).fit(TENSOR)
+    assert model.leaderboard_["score"].idxmax() == model.leaderboard_.index[0] == "own_history"
     assert model.fallback_ in str(caught[0].message)
-
     model.save(tmp_path / "auto.zip")
     html = dh.load(tmp_path / "auto.zip")._repr_html_()
-    assert model.fallback_ in html
-    assert "most_popular" in html
+    assert "<script>" not in html
+    assert "&lt;script&gt;" in html
 
 
-@pytest.mark.parametrize("keep_history", [True, False])
-def test_fallback_after_a_sampled_search_solves_every_user(
-    sampled_search, monkeypatch, keep_history
-):
-    rng = np.random.default_rng(0)
-    ratings = 3 + rng.normal(size=(300, 2)) @ rng.normal(size=(2, 40))
-    frame = pd.DataFrame(rng.permutation(np.argwhere(ratings)), columns=["user", "item"])
-    frame["stars"] = ratings[frame["user"], frame["item"]]
-    tensor = dh.from_dataframe(frame[:8000], rating="stars")
-
-    def fail_final_fit(fitted_tensor):
-        if fitted_tensor is tensor:
-            raise MemoryError("<script>")
-        return 0.0
-
-    sampled_search.get_seconds = fail_final_fit
-    model = dh.AutoRecommender(time_budget=100, max_trials=0, keep_history=keep_history)
-    with pytest.warns(UserWarning, match="MemoryError.*factors of its validation fit"):
-        model.fit(tensor)
-    assert sampled_search.fits[0].shape[0] < 150
-    assert dh.evaluate(model, frame[8000:])["rmse"] < 0.4 * ratings.std()
-    assert "<script>" not in model._repr_html_()
-    assert "&lt;script&gt;" in model._repr_html_()
-
-
-def test_complete_fit_reports_no_fallback(machine):
-    machine.get_seconds = lambda _: 0
-    model = dh.AutoRecommender(BUY, max_trials=0)
-    assert "not fitted" in model._repr_html_()
-    html = model.fit(TENSOR)._repr_html_()
-    assert model.fallback_ is None
-    assert "Fallback" not in html
-    assert "own_history" in html
-
-
-def test_the_search_stops_once_nothing_is_gained(machine):
-    machine.get_seconds = lambda _: 0
-    tiny = dh.from_dataframe(dh.shop_log(30, 20, 10))
-    assert 6 < len(dh.AutoRecommender().fit(tiny).trials_.query("not blended")) < 60
-
-
-def test_a_budget_too_small_for_any_fit_still_gives_lists():
+def test_budget_too_small_for_any_sweep_still_gives_lists():
     tensor = dh.from_dataframe(dh.shop_log(1500, 100, 30), context="action")
-    model = dh.AutoRecommender(BUY, time_budget=1e-6).fit(tensor)
+    with pytest.warns(UserWarning, match="did not fit in time_budget"):
+        model = dh.AutoRecommender(BUY, time_budget=1e-6).fit(tensor)
     assert model.leaderboard_["score"].idxmax() == model.leaderboard_.index[0] == "own_history"
     assert len(model.recommend([0, 1])) == 20
-    assert {"most_popular", "own_history", "flattened_als"} < set(model.leaderboard_.index)
+    assert {"hoals", "most_popular", "flattened_als"} < set(model.leaderboard_.index)

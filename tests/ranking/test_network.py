@@ -2,27 +2,23 @@
 
 import numpy as np
 import pytest
-from daskhoals.ranking.network import (
-    Network,
-    PaddedLists,
-    add_networks,
-    compute_gradients,
-    compute_loss,
-    fit_network,
-)
 
 from daskhoals.ranking.adam import MEAN_DECAY, VARIANCE_DECAY, Adam
+from daskhoals.ranking.network_fitting import compute_gradients, compute_loss, fit_network
+from daskhoals.ranking.softmax import CandidateLists
+from daskhoals.signals.network import Network, add_networks
 
 
 def create_lists(rng, list_count, compute_effect):
-    """The last three of each list's 12 rows are outside the network, and the last is padding."""
+    """The last three of each list's 12 rows are outside the network. Half lack the last."""
     features = rng.normal(3, 2, (list_count, 12, 3)).astype(np.float32)
     features[:, :, 0], features[:, -3:] = 1, 0
     base_scores = rng.normal(0, 0.1, (list_count, 12)).astype(np.float32)
     logits = 10 * base_scores + compute_effect((features - 3) / 2) * features[:, :, 0]
-    is_valid = np.tile(np.arange(12) < 11, (list_count, 1))
+    is_valid = np.arange(12) < np.resize([11, 12], (list_count, 1))
     choices = np.where(is_valid, logits + rng.gumbel(size=logits.shape), -np.inf).argmax(axis=1)
-    return PaddedLists(features, base_scores, np.eye(12, dtype=np.float32)[choices], is_valid)
+    arrays = features, np.eye(12, dtype=np.float32)[choices], base_scores
+    return CandidateLists(is_valid.sum(axis=1), *(array[is_valid] for array in arrays))
 
 
 def create_network(rng):
