@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import pandas as pd
 
+from daskhoals.als.scratch import open_output_directory
 from daskhoals.automl.folds import Split, ValidationTask, check_horizon, check_task, read_splits
 from daskhoals.automl.leaderboard import build_leaderboard, tabulate_blend, tabulate_trials
 from daskhoals.automl.search import SearchTask, run_search
@@ -23,6 +24,7 @@ from daskhoals.meta.candidates import resolve_task
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.model.type_aliases import ContextSpec, ExcludeSpec
 from daskhoals.ranking.attributes import learn_attributes
+from daskhoals.urls import PathOrUrl, StorageOptions
 from daskhoals.validation import check_choice, check_integer, check_positive
 
 # The fraction of time_budget that is reserved for steps that cannot be interrupted.
@@ -115,7 +117,13 @@ class AutoRecommender(Recommender):
         self.horizon = horizon
 
     def fit(
-        self, tensor: Tensor, y: None = None, validation: Split | Iterable[Split] | None = None
+        self,
+        tensor: Tensor,
+        y: None = None,
+        validation: Split | Iterable[Split] | None = None,
+        *,
+        output_directory: PathOrUrl | None = None,
+        storage_options: StorageOptions = None,
     ) -> Self:
         """Fit the default model, and then any better candidate, on the whole ``Tensor``.
 
@@ -128,6 +136,11 @@ class AutoRecommender(Recommender):
         validation : (train, test) or iterable of such pairs, optional
             The splits on which to compare the candidates, as tensors or DataFrames, in
             chronological order. By default, they are created from `tensor` and ``horizon``.
+        output_directory : str or path-like, optional
+            A path or an fsspec URL to which the model is written, and from which it then reads its
+            users on demand. The search itself holds the users in the client.
+        storage_options : dict, optional
+            Options of the file system of `output_directory`, such as credentials.
 
         Returns
         -------
@@ -154,7 +167,10 @@ class AutoRecommender(Recommender):
         """
         task = self._read_task(tensor, validation)
         seconds = (1 - BUDGET_MARGIN) * self.time_budget
-        with self._write_lock:
+        with (
+            self._write_lock,
+            open_output_directory(output_directory, storage_options) as directory,
+        ):
             with set_deadline(seconds), create_progress_bar(math.ceil(seconds), "Searching") as bar:
                 results, chosen, (model, sweeps), fallback = run_search(tensor, task, bar)
             settings: dict[str, Any] = {
@@ -164,13 +180,8 @@ class AutoRecommender(Recommender):
             }
             if chosen.is_blended:
                 settings["blend"] = tabulate_blend(model)
-            self.__dict__.update(  # One step, for a concurrent save.
-                trials_=tabulate_trials(results, chosen),
-                _task=copy.deepcopy(settings),
-                model_=model,
-                _sweeps=sweeps,
-                _file_versions={},
-            )
+            state = {"trials_": tabulate_trials(results, chosen), "_task": copy.deepcopy(settings)}
+            self._set_fitted_state(state | {"model_": model, "_sweeps": sweeps}, directory)
         if fallback:
             advice = f"A time_budget above {self.time_budget:g} allows a longer final fit."
             warnings.warn(f"{fallback} {advice}", stacklevel=2)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 import daskhoals as dh
 from daskhoals.automl.scoring import TrialResult
@@ -94,6 +95,12 @@ def test_forget_removes_the_transitions_of_a_user(always_use_networks):
     model = dh.AutoRecommender(horizon="next", time_budget=10_000, max_trials=0)
     assert get_edge_weights(model.fit(dh.from_dataframe(log, time="time"))).any()
     assert not get_edge_weights(model.forget([999])).any()
+
+
+def test_model_in_a_directory_gives_the_same_lists(fitted, tmp_path):
+    model = clone(fitted).fit(dh.from_dataframe(LOG, time="time"), output_directory=tmp_path / "m")
+    for other in model, dh.load(tmp_path / "m"):
+        pd.testing.assert_frame_equal(other.recommend(USERS), fitted.recommend(USERS), atol=1e-4)
 
 
 def test_workers_serve_the_same_lists(fitted, client):
