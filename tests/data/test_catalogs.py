@@ -146,7 +146,7 @@ def test_booleans_and_lists_that_an_old_file_stored_as_strings_are_inferred():
     table = pa.table({"in_stock": ["true", "FALSE"] * 2, "tags": ["['a', 'b']", "[]"] * 2})
     table = table.cast(pa.schema(dict.fromkeys(table.column_names, pa.large_string())))
     features = replace(model.model_.item_features, table=table)
-    model.model_ = replace(model.model_, item_features=features)
+    model.model_ = replace(model.model_, items=replace(model.model_.items, features=features))
     assert find_items(model, in_stock=True, tags="b") == [0, 2]
     assert find_items(update_item(model, 0, in_stock=False), in_stock=True) == [2]
 

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from helpers.model_files import read_members
 from sklearn.utils import murmurhash3_32
 
 import daskhoals as dh
@@ -47,7 +48,7 @@ def test_the_file_has_no_salary_category_or_word_of_the_erased_users(fitted, tmp
 
     copy.copy(fitted).forget(ERASED).save(tmp_path / "model.zip")
 
-    loaded, content = dh.load(tmp_path / "model.zip"), (tmp_path / "model.zip").read_bytes()
+    loaded, content = dh.load(tmp_path / "model.zip"), read_members(tmp_path / "model.zip")
     assert not np.isin([*salaries, *hashes], list_encoder_values(loaded)).any()
     for secret in b"Zanzibar", b"diabetes", *(salary.tobytes() for salary in salaries):
         assert secret not in content
