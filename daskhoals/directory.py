@@ -86,13 +86,12 @@ class ModelDirectory:
 
 
 def is_directory(target: object, storage_options: StorageOptions = None) -> bool:
-    """Return whether `target` is a path that ends with a slash, or that names a directory."""
+    """Return whether `target` is a path that ends with a slash, or a directory with a manifest."""
     if not isinstance(target, str | os.PathLike):
         return False
     if os.fspath(target).endswith(("/", os.sep)):
         return True
-    file = locate_file(target, storage_options)
-    if isinstance(file, LocalFile):
-        return file.path.is_dir()
-    with redact_errors(file.url):
-        return not file.protocols & {"http", "https"} and file.system.isdir(file.path)
+    with suppress(PermissionError):  # The credentials may allow access to one file only.
+        directory = ModelDirectory(target, storage_options)
+        return not directory.root.is_file() and directory.manifest.is_file()
+    return False

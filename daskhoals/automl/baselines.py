@@ -40,7 +40,7 @@ class FlattenedALS(HOALS):
         if not sizes:
             return super()._factorize(tensor)
         (users, items, _, _, biases), objective, history = super()._factorize(tensor.flatten())
-        contexts = tuple(np.ones((size, users.shape[1]), np.float32) for size in sizes)
+        contexts = tuple(np.ones((size, items.shape[1]), np.float32) for size in sizes)
         biases = biases and biases._replace(
             contexts=tuple(np.zeros(size, np.float32) for size in sizes)
         )

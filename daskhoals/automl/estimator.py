@@ -137,8 +137,8 @@ class AutoRecommender(Recommender):
             The splits on which to compare the candidates, as tensors or DataFrames, in
             chronological order. By default, they are created from `tensor` and ``horizon``.
         output_directory : str or path-like, optional
-            A path or an fsspec URL to which the model is written, and from which it then reads its
-            users on demand. The search itself holds the users in the client.
+            As in ``Recommender.fit``. The candidates are then compared on a sample of the users
+            that the client can hold.
         storage_options : dict, optional
             Options of the file system of `output_directory`, such as credentials.
 
@@ -171,6 +171,7 @@ class AutoRecommender(Recommender):
             self._write_lock,
             open_output_directory(output_directory, storage_options) as directory,
         ):
+            task = task._replace(directory=directory)
             with set_deadline(seconds), create_progress_bar(math.ceil(seconds), "Searching") as bar:
                 results, chosen, (model, sweeps), fallback = run_search(tensor, task, bar)
             settings: dict[str, Any] = {

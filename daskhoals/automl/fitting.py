@@ -5,14 +5,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numba.core.event
-from sklearn.base import clone
 
 from daskhoals.data import Tensor
-from daskhoals.data.feature_removal import remove_features
+from daskhoals.directory import ModelDirectory
 from daskhoals.estimators.base import Recommender
 from daskhoals.estimators.hoals import HOALS
 from daskhoals.execution.deadline import get_remaining_seconds
-from daskhoals.model.feature_updates import attach_feature_tables
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.ranking.attributes import learn_attributes
 from daskhoals.ranking.periods import sample_event_times
@@ -27,14 +25,16 @@ class FinalFit(NamedTuple):
     sweeps: list[dict[str, Any]]
 
 
-def fit_factors(estimator: Recommender, tensor: Tensor) -> tuple[FinalFit, bool]:
-    """Fit `estimator` without time signals or attributes. Also return if it stopped early."""
-    fitted = clone(estimator)
-    if isinstance(fitted, HOALS):
-        fitted.set_params(use_time=False)
-    sweeps = fitted.fit(remove_features(tensor))._sweeps
-    is_truncated = bool(sweeps) and get_remaining_seconds() < 2 * sweeps[-1]["seconds"]
-    return FinalFit(attach_feature_tables(fitted.model_, tensor), sweeps), is_truncated
+def fit_factors(
+    estimator: Recommender, tensor: Tensor, directory: ModelDirectory | None = None
+) -> tuple[FinalFit, bool]:
+    """Fit `estimator` without time signals or attributes. Also return if it stopped early.
+
+    With a `directory` for scratch files, the model's users stay on the workers.
+    """
+    tensor.require_training_data()
+    fit = FinalFit(*estimator._fit_model(tensor, directory, not isinstance(estimator, HOALS)))
+    return fit, bool(fit.sweeps) and get_remaining_seconds() < 2 * fit.sweeps[-1]["seconds"]
 
 
 def add_default_signals(

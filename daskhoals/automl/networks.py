@@ -11,6 +11,7 @@ from daskhoals.automl.scoring import score_queries
 from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.deadline import check_deadline, get_remaining_seconds, set_deadline
 from daskhoals.execution.local_executor import LocalExecutor
+from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import build_from_pairs, look_up_values
 from daskhoals.kernels.histories import order_histories
 from daskhoals.kernels.item_lists import take_users
@@ -37,6 +38,9 @@ MAX_NEXT_ITEM_COUNT = 20_000
 EPOCH_COUNT, LEARNING_RATE = 10, 6e-3
 FINAL_EPOCH_COUNT, FINAL_LEARNING_RATE = 2, 3e-3
 
+# With an output directory, the samples that the client holds have at most about this many cells.
+MAX_CLIENT_CELL_COUNT = 1_000_000
+
 # For each action, the network that was trained without each part of the queries.
 type Ensembles = dict[int, list[Network]]
 
@@ -52,9 +56,20 @@ def fit_next_item_model(
         initial = NextItemModel(model.item_ids.labels.take(codes), parameters)
         schedule = EPOCH_COUNT, LEARNING_RATE, seed
     item_rows = SequenceFeatures.from_model(initial, model).item_rows
-    histories = recode_histories(order_histories(model.require_history("A blend")), item_rows)
+    histories = recode_histories(order_histories(_sample_cells(model)), item_rows)
     parameters = train_sequence_model(initial.parameters, histories, *schedule)
     return initial._replace(parameters=parameters)
+
+
+def _sample_cells(model: FittedModel) -> Cells:
+    """Return all cells of `model` or, if it is sharded, those of evenly spaced users."""
+    store = model.user_store.merged
+    if not store.first.is_sharded:
+        return model.require_history("A blend")
+    step = model.combination_counts.sum() // MAX_CLIENT_CELL_COUNT + 1
+    cells = store.gather_users(np.arange(0, model.n_users, step)).cells
+    assert cells is not None
+    return cells
 
 
 def set_networks(model: FittedModel, ensembles: Ensembles) -> FittedModel:

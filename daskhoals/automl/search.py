@@ -29,6 +29,7 @@ from daskhoals.automl.folds import (
 from daskhoals.automl.scoring import Metrics, TrialResult, score_queries
 from daskhoals.data import Tensor
 from daskhoals.data.small_tensors import run_in_client_if_small
+from daskhoals.directory import ModelDirectory
 from daskhoals.errors import InputError
 from daskhoals.estimators.base import Recommender
 from daskhoals.estimators.hoals import HOALS
@@ -74,6 +75,7 @@ class SearchTask(NamedTuple):
     validation: ValidationTask
     max_trials: float
     keep_history: bool
+    directory: ModelDirectory | None = None
 
 
 class SearchOutcome(NamedTuple):
@@ -177,11 +179,15 @@ class Search:
             model = limit_exposure(model.replace_weights(signals=signals))
         self.chosen, self.fit = result, fit._replace(model=model)
 
+    def _fit_factors(self, estimator: Recommender, tensor: Tensor) -> tuple[FinalFit, bool]:
+        directory = self.task.directory if tensor is self.tensor else None
+        return fitting.fit_factors(estimator, tensor, directory)
+
     # The default model, and its fallback
 
     def _fit_default(self) -> None:
         with set_deadline(FACTOR_TIME_FRACTION * get_remaining_seconds()):
-            (model, sweeps), is_truncated = fitting.fit_factors(self.default, self.tensor)
+            (model, sweeps), is_truncated = self._fit_factors(self.default, self.tensor)
         if is_truncated:
             self.fallback = f"The fit of {DEFAULT} stopped after {len(sweeps)} sweeps."
         model = fitting.add_default_signals(model, self.tensor, self.seed)
@@ -205,7 +211,7 @@ class Search:
             if name != ITEM_KNN and (self.task.keep_history or not needs_history(estimator))
         ]
         best = max(results, key=lambda result: np.nan_to_num(result.score))
-        self._serve_model(best, fitting.fit_factors(best.estimator, self.tensor)[0])
+        self._serve_model(best, self._fit_factors(best.estimator, self.tensor)[0])
         is_late = isinstance(error, DeadlineExceededError)
         cause = "did not fit in time_budget" if is_late else f"failed with {error!r}"
         self.fallback = f"The fit of {DEFAULT} {cause}. The fallback is {best.describe_model()}."
@@ -217,6 +223,8 @@ class Search:
         if remaining < default_seconds * min(min_fraction, 1):
             return
         fraction = max(remaining / max(SEARCH_COST * default_seconds, 1e-9), min_fraction)
+        if self.task.directory:
+            fraction = min(fraction, networks.MAX_CLIENT_CELL_COUNT / self.tensor.nnz)
         query_count = int(np.clip(QUERIES_PER_SECOND * remaining, *QUERY_COUNT_RANGE))
         self.folds = create_folds(self.tensor, self.task.validation, query_count, fraction)
         if not self.folds:
@@ -230,7 +238,7 @@ class Search:
             # Only a model with factors can serve items and users from their attributes.
             can_serve &= is_decisive and not any(self.tensor.features)
             if can_serve and result.is_better_than(self.chosen):
-                self._serve_model(result, fitting.fit_factors(estimator, self.tensor)[0])
+                self._serve_model(result, self._fit_factors(estimator, self.tensor)[0])
         if not is_decisive:
             return
         self._tune_factors()
@@ -242,7 +250,7 @@ class Search:
     def _fit_model(self, estimator: Recommender, tensor: Tensor) -> tuple[FinalFit, bool]:
         """Return the result of ``fit_factors``, with the signals and weights of the default."""
         check_deadline()
-        (model, sweeps), is_truncated = fitting.fit_factors(estimator, tensor)
+        (model, sweeps), is_truncated = self._fit_factors(estimator, tensor)
         if self.template and isinstance(estimator, HOALS):
             model = fitting.add_default_signals(model, tensor, self.seed, self.template)
             # The caller's test data may be among the events from which the template has learned.

@@ -164,24 +164,27 @@ class Recommender(InferenceMixin, BaseEstimator):
         check_tensor(tensor)
         tensor.require_training_data()
         check_choice("keep_history", self.keep_history, [True, False])
-        half_life = getattr(self, "half_life", None)
-        if half_life is not None:
-            tensor, half_life = tensor.decayed(half_life), parse_duration("half_life", half_life)
         with (
             self._write_lock,
             open_output_directory(output_directory, storage_options) as directory,
         ):
             start_time = time.perf_counter()
             log_fit_start(type(self).__name__, tensor)
-            model, sweeps = self._fit_model(tensor, half_life, directory)
+            model, sweeps = self._fit_model(tensor, directory)
             self._set_fitted_state({"model_": model, "_sweeps": sweeps}, directory)
         log_fit_result(type(self).__name__, model, sweeps, time.perf_counter() - start_time)
         return self
 
     def _fit_model(
-        self, tensor: Tensor, half_life: float | None, directory: ModelDirectory | None
+        self, tensor: Tensor, directory: ModelDirectory | None, is_extended: bool = True
     ) -> tuple[FittedModel, list[dict[str, Any]]]:
-        """Return the model and its sweeps. With a `directory`, its users are on the workers."""
+        """Return the model and its sweeps. With a `directory`, its users are on the workers.
+
+        Unless `is_extended`, the model scores by its decomposition alone.
+        """
+        half_life = getattr(self, "half_life", None)
+        if half_life is not None:
+            tensor, half_life = tensor.decayed(half_life), parse_duration("half_life", half_life)
         events = remove_features(tensor)
         # The `_factorize` of a user's subclass may expect the user factor as an array.
         is_built_in = type(self)._factorize.__module__.startswith("daskhoals.")
@@ -192,7 +195,8 @@ class Recommender(InferenceMixin, BaseEstimator):
             model = feature_updates.attach_feature_tables(build_model(*arguments), tensor)
         else:
             model = build_sharded_model(tensor, *arguments)
-        return limit_exposure(self._extend_model(add_decomposition_signals(model), tensor)), sweeps
+        model = add_decomposition_signals(model)
+        return limit_exposure(self._extend_model(model, tensor)) if is_extended else model, sweeps
 
     def _set_fitted_state(self, state: dict[str, Any], directory: ModelDirectory | None) -> None:
         """Set the attributes of a new fit, once the model has been written to any `directory`."""
@@ -347,8 +351,8 @@ class Recommender(InferenceMixin, BaseEstimator):
         ----------
         path : str, path-like or binary file
             A local path whose directory exists, an fsspec URL such as ``"s3://bucket/model.zip"``,
-            or a file that is open for writing. A path that is a directory, or ends with a slash,
-            receives the layout of ``fit(output_directory=...)``, and only changes are written.
+            or a file that is open for writing. The directory of a model, or a path that ends with a
+            slash, receives the layout of ``fit(output_directory=...)``.
         storage_options : dict, optional
             Options of the URL's file system, such as credentials.
 

@@ -94,6 +94,26 @@ def test_no_user_passes_through_the_client(isolated_cluster, store, monkeypatch)
     assert_same_lists(dh.load(url, storage_options=options).recommend(USERS, n=3), lists)
 
 
+def test_auto_recommender_searches_on_a_sample(isolated_cluster, store, monkeypatch):
+    url, options, _ = store
+    monkeypatch.setattr("daskhoals.data.small_tensors.MIN_DISTRIBUTED_NNZ", 1500)
+    monkeypatch.setattr("daskhoals.automl.networks.MAX_CLIENT_CELL_COUNT", 100)
+    gather_cells = dh.Tensor.gather_cells
+
+    def gather_sample(tensor):
+        assert tensor.nnz < 1000
+        return gather_cells(tensor)
+
+    monkeypatch.setattr(dh.Tensor, "gather_cells", gather_sample)
+    monkeypatch.setattr(model_directory, "describe_shard", None)
+    model = dh.AutoRecommender(max_trials=0, time_budget=1000)
+    with Client(isolated_cluster):
+        model.fit(read_log(), output_directory=url, storage_options=options)
+    loaded = dh.load(url, storage_options=options)
+    assert model.fallback_ is None and loaded.summary()["user_count"] == len(USERS)
+    assert not loaded.recommend(USERS)["cold"].any()
+
+
 def test_a_directory_that_the_workers_lack_is_refused(isolated_cluster):
     with Client(isolated_cluster), pytest.raises(dh.InputError, match="not shared with every"):
         create_estimator().fit(read_log(), output_directory="memory://model")
