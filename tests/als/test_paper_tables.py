@@ -1,20 +1,21 @@
-"""The script that rebuilds the paper's tables, on its leading row."""
+"""The scripts that repeat the paper's tables, on the best model of Table 1."""
 
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
-from benchmarks.als import paper_tables
+from benchmarks.als import paper_ablation, paper_protocol, paper_tables
 
 
-def test_implicit_tucker_as_published_beats_popularity(shared_data, capsys):
+def test_implicit_tucker_without_caps_matches_the_paper(shared_data):
     published = pd.read_csv(Path(paper_tables.__file__).with_name("paper_figures.csv"), comment="#")
     assert published.groupby("table").size().tolist() == [30, 30]
-    assert set(published.model) == set(paper_tables.MODELS)
+    assert set(published.model) == set(paper_protocol.MODELS)
+    expected = published.query("table == 1 and model == 'imp Tucker-HOALS'").set_index("level")
 
-    leading = published[(published.table == 1) & (published.model == "imp Tucker-HOALS")]
-    paper_tables.rebuild_table(paper_tables.read_shop(shared_data), leading, {})
+    result = paper_tables.cross_validate_model(
+        shared_data, "shop, without caps", paper_ablation.MODEL
+    )
 
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
-    margins = [float(row[5]) for row in rows if row[1:2] == ["imp Tucker-HOALS 10/200"]]
-    assert len(margins) == 3 and min(margins) >= 1
+    assert result.by()["rank"].to_dict() == pytest.approx(expected["paper"].to_dict(), abs=0.75)
