@@ -1,117 +1,106 @@
-"""How well the selector ranks algorithms for families of data that it has not seen.
+"""The regret of each way to order the candidate algorithms, on families that it has not seen.
 
-With --measure, first rebuild the shipped table from the data sets in --data. That takes about ten
-minutes, and resumes from the result cache.
+Regret is the percentage of the best candidate's score that is lost by trying only the first one or
+two candidates. It is averaged within each held-out family, and then over the families.
 """
 
-import time
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 
-import daskhoals as dh
-from benchmarks.common import MarkdownTable, create_parser
-from daskhoals.meta.candidates import METRICS
-from daskhoals.meta.metadataset import SCORE_PREFIX
+from benchmarks.common import create_parser
+from benchmarks.meta.metadata import (
+    Metadata,
+    load_published_metadata,
+    load_shipped_metadata,
+    load_study_metadata,
+)
 from daskhoals.meta.rankers import to_ranks
 from daskhoals.meta.report import format_markdown_table
-from daskhoals.meta.result_cache import ResultCache
+from daskhoals.meta.validation import RANKERS
 
-WITH_CONTEXTS = {
-    "hoals_ecommerce": "value",
-    "taobao": "value",
-    "hetrec_lastfm_tags": "value",
-    "depaulmovie": "rating",
-    "incarmusic": "rating",
-    "sts_travel": "rating",
-    "tripadvisor_v1": "rating",
-    "opentable": "rating",
-}
-# Each timestamped set's family, and the contexts to derive from its times.
-TIMESTAMPED = {
-    "ml_latest_small": ("movielens", ["bins(4)"]),
-    "xmarket_de": ("xmarket", ["season"]),
-    "bitcoin_alpha": ("bitcoin", ["bins(20)"]),
-    "twitter_imdb": ("twitter_movies", ["weekday"]),
-    "amazon_digital_music": ("amazon", ["bins(4)"]),
-    "twitter_lastfm": ("music", ["time_of_day"]),
-    "ciaodvd": ("ciao", ["weekend"]),
-    "amazon_musical_instruments": ("amazon", ["season", "weekend"]),
-    "xmarket_jp": ("xmarket", ["bins(10)"]),
-    "twitter_pandora": ("music", ["weekday"]),
-    "ml_latest_small_2016": ("movielens", ["time_of_day", "weekend"]),
-    "bitcoin_otc": ("bitcoin", ["weekday"]),
-    "movietweetings_100k": ("twitter_movies", ["bins(4)"]),
-    "xmarket_uk": ("xmarket", ["weekend"]),
-}
-MAX_ROWS = {"ranking": 20_000, "rating": 25_000}
+SELECTED_FEATURE_COUNT, MAX_CORRELATION = 10, 0.7
 
 
-def subsample_users(frame: pd.DataFrame, task: str) -> pd.DataFrame:
-    """Keep random users, with all their rows, up to the task's limit."""
-    totals = frame["user"].value_counts().sort_index().sample(frac=1, random_state=0).cumsum()
-    return frame[frame["user"].isin(totals.index[totals <= MAX_ROWS[task]])]
+def select_features(features: np.ndarray, regrets: np.ndarray) -> list[int]:
+    """Return the columns that correlate most with `regrets`, and little with each other."""
+    n_features, selected = features.shape[1], []
+    correlations = pd.DataFrame(np.hstack([features, regrets])).corr().fillna(0).to_numpy()
+    relevance = (correlations[:n_features, n_features:] ** 2).mean(axis=1)
+    for column in np.argsort(-relevance, kind="stable"):
+        if (np.abs(correlations[column, selected]) < MAX_CORRELATION).all():
+            selected.append(column)
+    return selected[:SELECTED_FEATURE_COUNT]
 
 
-def generate_problems(data: Path) -> Iterator[tuple[str, str, str, dh.Tensor]]:
-    """(name, family, task, tensor). Every data set is a ranking task, and ratings are both."""
-    for name, role in WITH_CONTEXTS.items():
-        frame = pd.read_parquet(data / f"{name}.parquet")
-        if "split" in frame:  # The test rows must not inform the selector.
-            frame = frame[frame["split"] == "train"]
-        context = list(frame.columns[2 : frame.columns.get_loc("value")])
-        family = "music" if "lastfm" in name else name
-        for task in ["ranking"] if role == "value" else METRICS:
-            tensor = dh.from_dataframe(
-                subsample_users(frame, task), context=context, **{role: "value"}
-            )
-            yield name, family, task, tensor
+def predict_priorities(metadata: Metadata, is_train: np.ndarray) -> dict[str, np.ndarray]:
+    """Return each method's priorities, lowest first, for the tensors outside `is_train`."""
+    regrets, landmarkers = metadata.regrets[is_train], metadata.landmarkers
+    selected = select_features(metadata.features[is_train], regrets)
+    inputs = {
+        "all metafeatures": metadata.features,
+        "selected metafeatures": metadata.features[:, selected],
+        "landmarkers": landmarkers,
+    }
 
-    for name, (family, modes) in TIMESTAMPED.items():
-        frame = pd.read_parquet(data / "timestamped" / f"{name}.parquet")
-        read_options = {"context": [f"time.{mode}" for mode in modes], "time": "time"}
-        for task in METRICS if frame["value"].nunique() > 1 else ["ranking"]:
-            rating = "value" if task == "rating" else None
-            tensor = dh.from_dataframe(subsample_users(frame, task), rating=rating, **read_options)
-            yield f"{name} by {' and '.join(modes)}", family, task, tensor
+    def fit_and_predict(name, features):
+        ranker = clone(RANKERS[name]).fit(features[is_train], to_ranks(-regrets))
+        return ranker.predict(features[~is_train])
+
+    priorities = {"average order": fit_and_predict("average", landmarkers)}
+    for input_name, features in inputs.items():
+        for name in ("kNN", "naive Bayes", "tree"):
+            priorities[f"{name}, {input_name}"] = fit_and_predict(name, features)
+    priorities["order of the landmarkers"] = landmarkers[~is_train]
+    priorities["landmarkers plus mean regret"] = landmarkers[~is_train] + regrets.mean(axis=0)
+    if metadata.full_size_landmarkers is not None:
+        priorities["order of full-size landmarkers"] = metadata.full_size_landmarkers[~is_train]
+    return priorities
 
 
-def measure_row(name: str, family: str, task: str, tensor: dh.Tensor) -> dict:
-    print(f"{time.process_time():.0f} s of CPU so far; next, {task} on {name}", flush=True)
-    return dh.meta.measure(tensor, name, family, task).to_dict("records")[0]
+def cross_validate_regret(metadata: Metadata) -> pd.DataFrame:
+    """Return the regret after one and two candidates, with a row per (method, family)."""
+    rows = {}
+    for family in np.unique(metadata.families):
+        is_train = metadata.families != family
+        mean_ranks = to_ranks(-metadata.regrets[is_train]).mean(axis=0)
+        for method, priorities in predict_priorities(metadata, is_train).items():
+            # As in `Selector.rank`, the average order breaks ties.
+            order = np.lexsort(np.broadcast_arrays(mean_ranks, priorities))[:, :2]
+            regrets = np.take_along_axis(metadata.regrets[~is_train], order, axis=1)
+            rows[method, family] = 100 * np.minimum.accumulate(regrets, axis=1).mean(axis=0)
+    return pd.DataFrame(rows, ["first", "first two"]).T.rename_axis(["method", "family"])
+
+
+def tabulate_regret(regret: pd.DataFrame) -> pd.DataFrame:
+    """Tabulate each method's mean regret, and the standard error of its gain over the average."""
+    errors = regret.sub(regret.loc["average order"], level="family").groupby("method").sem()
+    return regret.groupby("method", sort=False).mean().join(errors.add_suffix(": standard error"))
 
 
 def main() -> None:
     parser = create_parser(__doc__)
-    parser.add_argument("--measure", type=Path, metavar="CACHE", help="a file to resume from")
+    parser.add_argument("--study", type=Path, help="the output of python -m daskhoals.meta")
     args = parser.parse_args()
-    if args.measure:
-        if args.data is None:
-            parser.error("--measure needs --data")
-        cache = ResultCache(args.measure)
-        rows = [
-            cache.get_or_compute(problem[:3], measure_row, *problem)
-            for problem in generate_problems(args.data)
-        ]
-        shipped = Path(dh.meta.__file__).with_name("results.csv")
-        pd.DataFrame(rows).to_csv(shipped, index=False, float_format="%.6g")
-
-    selector, results = dh.meta.Selector(), dh.meta.shipped_results()
-    table = MarkdownTable(
-        "task", "tensors", "families", "average", "kNN", "naive Bayes", "tree", "default"
-    )
-    ranks = {}
-    for task, rows in results.groupby("task"):
-        tau, chosen = selector.validate(task).mean(), type(selector.ranker(task)).__name__
-        table.add_row(task, len(rows), rows["family"].nunique(), *tau, chosen)
-        scores = rows.filter(like=SCORE_PREFIX).dropna(axis=1)
-        rank_positions = to_ranks(np.negative(scores) if task == "rating" else scores)
-        names = scores.columns.str.removeprefix(SCORE_PREFIX)
-        ranks[f"{task}: mean rank"] = pd.Series(rank_positions.mean(axis=0), names)
-        ranks[f"{task}: wins"] = pd.Series((rank_positions == 1).sum(axis=0), names)
-    print(f"\n{format_markdown_table(pd.DataFrame(ranks).rename_axis('candidate'))}")
+    if args.study and not args.data:
+        parser.error("--study requires --data")
+    loaders = {
+        f"Shipped, {task}": partial(load_shipped_metadata, task) for task in ("ranking", "rating")
+    }
+    for metric in ("ndcg", "rmse") if args.data else ():
+        directory = args.data / "label_ranking"
+        loaders[f"Published, {metric}"] = partial(load_published_metadata, directory, metric)
+    if args.study:
+        loaders["CP study"] = partial(load_study_metadata, args.study, args.data / "timestamped")
+    for title, load_metadata in loaders.items():
+        metadata = load_metadata()
+        print(
+            f"\n{title}: {len(metadata.families)} tensors, {len(set(metadata.families))} families"
+        )
+        print(f"\n{format_markdown_table(tabulate_regret(cross_validate_regret(metadata)))}")
 
 
 if __name__ == "__main__":
