@@ -16,7 +16,7 @@ from daskhoals.model.construction import reduce_blocks
 from daskhoals.model.signal import Scope
 
 # The validation periods begin at these quantiles of the event times.
-CUT_QUANTILES = (0.8, 0.9)
+CUT_QUANTILES = (0.86, 0.93)
 # Quantiles of the event times come from a sample of about this size, in which the shortest
 # half-life still has 100 events.
 TIME_SAMPLE_SIZE = 50_000

@@ -31,9 +31,7 @@ NEIGHBOR_COUNT = 100  # The signal is 0 for all but a user's strongest neighbors
 # The exponent of the recency weights in each channel. With 3, the last item has most of the weight.
 RECENCY_EXPONENTS = {"latest items": 0.5, "last item": 2.0}
 # A sum of probabilities enters as log(1 + sum / this), the scale of a weak link.
-WEAK_PROBABILITY = 0.003
-AGE_OFFSET = 1.0
-USER_EXPONENT = 0.25
+WEAK_PROBABILITY = 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +113,5 @@ def _compute_channel_weights(cells: Cells) -> np.ndarray:
 
 def _index_events(events: Cells, item_count: int, now: int, time_scale: float) -> OccurrenceIndex:
     histories = order_events(events)
-    lengths = np.diff(histories.indptr)
     weights = 1 / (1 + np.maximum(now - histories.times, 0) / time_scale)
-    weights *= np.repeat(np.maximum(lengths, 1) ** -USER_EXPONENT, lengths)
-    return OccurrenceIndex.from_histories(histories, 4 * weights, item_count)
+    return OccurrenceIndex.from_histories(histories, weights, item_count)
