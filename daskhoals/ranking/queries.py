@@ -19,7 +19,8 @@ from daskhoals.ranking.periods import Period
 MAX_SESSION_LENGTH, TARGET_COUNT = 6, 3
 # An event this long after the previous one is half as likely to be drawn as the end of a session.
 SESSION_GAP_SECONDS = 1800.0
-JOINED_FRACTION = 0.25  # Of the sessions, which also have their user's history.
+SESSIONS_PER_QUERY = 2  # A session costs less than a user with a history, and has fewer targets.
+JOINED_FRACTION = 0.1  # Of the sessions, which also have their user's history.
 
 # From some users' cells to their factor rows.
 type RowSolver = Callable[[Cells], np.ndarray]
@@ -41,7 +42,7 @@ def build_queries(
     assert future.visits is not None
     future = future._replace(values=future.visits[:, 0])
     known = np.flatnonzero(np.diff(future.indptr))
-    sessions, targets = _draw_sessions(model, past, period.future, size, seed)
+    sessions, targets = _draw_sessions(model, past, period.future, SESSIONS_PER_QUERY * size, seed)
     queries: dict[Task, Queries] = {
         "period": Queries(describe_users(take_users(past, known)), take_users(future, known)),
         "session": Queries(describe_users(sessions), targets),
