@@ -42,6 +42,7 @@ QUERY_COUNT = 700  # For each period and task, shared between the actions.
 MIN_ACTION_QUERY_COUNT = 300
 # The column of the trend counts from which the action weights are learned.
 PERIOD_HALF_LIFE = 2
+NO_DECAY_SECONDS = 1e12  # The half-life of the plain count of visits.
 
 
 def add_time_signals(
@@ -105,7 +106,7 @@ def _create_signals(
 
 def _set_visit_half_lives(model: FittedModel, signals: Sequence[Signal]) -> FittedModel:
     trend = next(signal for signal in signals if isinstance(signal, Trend))
-    return replace(model, visit_half_lives=(1e12, 2 * trend.half_lives[-1], trend.half_lives[-2]))
+    return replace(model, visit_half_lives=(NO_DECAY_SECONDS, 2 * trend.half_lives[-1]))
 
 
 def _set_action_weights(model: FittedModel, weights: np.ndarray) -> FittedModel:

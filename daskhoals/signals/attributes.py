@@ -16,7 +16,7 @@ from daskhoals.model.user_data import UserData
 # The bias of a new item is relative to the mean bias of this many items with the most events, so it
 # follows the context and the trends.
 REFERENCE_ITEM_COUNT = 100
-# With this many cells, a new item has half of its predicted vector, and an item of the fit no
+# With this many cells, a new item has half of its own vector, and an item of the fit no
 # longer counts as rare.
 RARE_CELL_COUNT = 10
 
@@ -69,11 +69,11 @@ class Attributes(Signal):
         )
         embeddings = arrays["embeddings"].take(codes) * scales[:, None]
         vectors = np.hstack([vectors, embeddings], dtype=np.float32)
-        rows, fractions = np.flatnonzero(is_new), fractions[is_new, None]
+        rows, own_fractions = np.flatnonzero(is_new), 1 - fractions[is_new, None]
         predicted = np.float32(self.gain) * arrays["predicted_rows"].take(codes[rows])
-        # An own row that is not normalized is short while it has few cells, so it is added whole.
-        own_fractions = 1 - fractions if model.is_normalized else fractions < 1
-        vectors[rows, :rank] = own_fractions * vectors[rows, :rank] + fractions * predicted
+        # The predicted row fades more slowly than the own one grows, so that no event lowers a score.
+        vectors[rows, :rank] *= own_fractions
+        vectors[rows, :rank] += (1 - own_fractions**2) * predicted
         return vectors
 
     def build_term(self, model: FittedModel, parts: Sequence[Part], bias: np.ndarray) -> ScoreTerm:
@@ -82,9 +82,12 @@ class Attributes(Signal):
             model.items.arrays["embeddings"], model.items.rank, weight, self.is_relative
         )
         if (is_new := model.items.arrays["is_new"]).any():
-            bound = compute_reference_mean(model, bias) + offset
-            raised = np.where(model.item_counts > 0, np.maximum(bound - bias, 0), bound - bias)
-            term.item_bias = (raised * is_new).astype(np.float32)
+            gaps = compute_reference_mean(model, bias) + offset - bias[is_new]
+            # Logits add as odds do, so that each event raises the item above the bound.
+            scale = model.score_scale
+            raised = scale * np.logaddexp(gaps / scale, 0) if model.is_normalized else gaps.clip(0)
+            term.item_bias = np.zeros_like(bias)
+            term.item_bias[is_new] = np.where(model.item_counts[is_new] > 0, raised, gaps)
         return term
 
 

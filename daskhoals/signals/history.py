@@ -32,11 +32,7 @@ CELL_FEATURES: dict[str, float] = {
     "within a month": 0.0,
     "visits": 0.5,
     "recent visits": 0.5,
-    "latest visits": 0.0,
     "age now": 0.0,
-    "user's visits": 0.0,
-    "user's repeats": 0.0,
-    "relative visits": 0.0,
 }
 # The features that are also learned for each action alone.
 ACTION_FEATURES = (
@@ -53,8 +49,10 @@ ACTION_FEATURES = (
 SHARED_FEATURES = "own item: similarity", "own item: popularity"
 RECENCY_SECONDS = 3600.0, 86_400.0, 30 * 86_400.0
 MAX_AGE_SECONDS = 3650 * 86_400.0  # Also the age of an event without a time.
-MIN_REPEAT_VISITS = 1.5
-REPEAT_PSEUDO_COUNT = 3.0
+# The decayed visits, and the age in half-lives, are multiplied by these before ``log(1 + x)``.
+RECENT_VISIT_SCALE, AGE_SCALE = 10.0, 32.0
+MIN_REPEAT_VISITS = 1.5  # A cell with more visits counts as a repeat of its item.
+REPEAT_PSEUDO_COUNT = 3.0  # An item's repeat rate starts from this many cells at the mean rate.
 
 
 class OwnItems(NamedTuple):
@@ -247,7 +245,7 @@ def _describe_items(
     for user in range(len(cell_indptr) - 1):
         start, stop, entry = cell_indptr[user], cell_indptr[user + 1], indptr[user] - 1
         first_row, user_time = row_count, -1e30
-        # Column 1 first sums the amounts, and columns 9 to 11 the visits.
+        # Column 1 first sums the amounts, and columns 9 and 10 the visits.
         for cell in start + np.argsort(cell_items[start:stop]):
             if entry < indptr[user] or items[entry] != cell_items[cell]:
                 entry += 1
@@ -271,17 +269,11 @@ def _describe_items(
                     features[row, 9 + column] += visits[cell, column] * decay
         indptr[user + 1] = entry + 1
 
-        held_counts[:], max_visits, max_recent, repeat_count, merged_row = 0, 0.0, 0.0, 0, 0
+        held_counts[:], merged_row, has_other_actions = 0, 0, False
         for row in range(first_row, row_count):
             merged_row = row if blocks[row] == 0 else merged_row
             held_counts[blocks[row]] += features[row, 1] > 0
             features[merged_row, 3] += blocks[row] > 0 and features[row, 1] > 0
-            if blocks[row] == 0:
-                max_visits = max(max_visits, features[row, 9])
-                max_recent = max(max_recent, features[row, 10])
-                repeat_count += features[row, 9] > MIN_REPEAT_VISITS
-        user_visits, has_other_actions = np.log1p(max_visits), False
-        user_repeats = np.log((repeat_count + 0.5) / (held_counts[0] + 3))
         for block in range(block_count):
             held_counts[block] = np.log1p(held_counts[block])
         for row in range(first_row, row_count):
@@ -300,11 +292,8 @@ def _describe_items(
                     exponent = age / np.float32(RECENCY_SECONDS[index])
                     row_features[6 + index] = np.exp(-exponent) if exponent < 30 else 0
             if visits.shape[1]:
-                row_features[15] = np.log(np.float32(0.02 + row_features[10] / (max_recent + 1e-9)))
-                row_features[9] = np.log(np.float32(max(row_features[9], 1)))
-                for column in range(10, 12):
-                    row_features[column] = np.log(1 + row_features[column] * np.float32(10))
+                row_features[9] = np.log(max(row_features[9], np.float32(1)))
+                row_features[10] = np.log(1 + row_features[10] * np.float32(RECENT_VISIT_SCALE))
                 age = np.float32(min(max(now - row_times[row], 0.0), MAX_AGE_SECONDS))
-                row_features[12] = np.log(1 + age * np.float32(4 * rates[-1]))
-                row_features[13], row_features[14] = user_visits, user_repeats
+                row_features[11] = np.log(1 + age * np.float32(AGE_SCALE * rates[-1]))
     return row_count
