@@ -212,11 +212,13 @@ class FittedModel:
 
     def get_users(self, ids: Sequence | IdArray | pd.Series) -> tuple[UserData, np.ndarray]:
         """Return the data of the users `ids`, and their codes in it (-1 if unknown)."""
-        keys = self.user_store.get_keys(ids)
+        store, keys = self.user_store, self.user_store.get_keys(ids)
+        if store.is_compact:
+            return self.users, keys  # Nothing needs to be copied.
         distinct, codes = keys, np.arange(len(keys))
         if len(keys) > 1:
             distinct, codes = np.unique(keys, return_inverse=True)
-        return self._gather_users(self.user_store, distinct), np.where(keys < 0, -1, codes)
+        return self._gather_users(store, distinct), np.where(keys < 0, -1, codes)
 
     def take_users(self, codes: np.ndarray) -> UserData:
         """Return ``users.take_users(codes)``, without reading the other users."""

@@ -62,7 +62,10 @@ class UserData(NamedTuple):
 
     def is_cold(self, codes: np.ndarray) -> np.ndarray:
         """Return a mask of the `codes` that are unknown (-1) or belong to cold users."""
-        return (codes < 0) | ~self.is_personalized[codes] if len(self.counts) else codes < 0
+        if not len(self.counts):
+            return codes < 0
+        mask = self.counts if self.has_preference is None else self.has_preference
+        return (codes < 0) | (mask[codes] == 0)
 
     def has_positive_feedback(self, codes: np.ndarray) -> np.ndarray:
         """Return a mask of the `codes` whose scores come from their events, not from attributes."""
@@ -70,9 +73,11 @@ class UserData(NamedTuple):
         return is_known & (self.counts[codes] > 0) if is_known.any() else is_known
 
     def compute_activities(self) -> np.ndarray:
-        """Return a column from 0 (light user) to 1 (heavy user). It is 0.5 without cells."""
-        counts = np.where(self.counts > 0, self.counts, MEDIUM_CELL_COUNT).astype(np.float32)
-        return (counts / (counts + MEDIUM_CELL_COUNT))[:, None]
+        """Return a column from 0 (light user) to 1 (heavy user). A predicted row has 0.5."""
+        counts = self.counts[:, None].astype(np.float32)
+        if self.has_preference is not None:
+            counts[counts == 0] = MEDIUM_CELL_COUNT
+        return counts / (counts + MEDIUM_CELL_COUNT)
 
     def take_users(self, codes: np.ndarray) -> UserData:
         """Return a copy of the users `codes`. The code -1 gives a user without data."""

@@ -320,6 +320,12 @@ class UserStore:
         return reduce(_merge_segments, self.segments[1:]) if len(self.segments) > 1 else None
 
     @property
+    def is_compact(self) -> bool:
+        """Whether the store is its own `compacted`."""
+        is_recoded = self.item_codes is not None or self.combination_codes is not None
+        return len(self.segments) == 1 and not (self.first.is_sharded or is_recoded)
+
+    @property
     def merged(self) -> UserStore:
         """An equal store of one segment, in which a user's key is the code of the sorted ID."""
         is_recoded = self.item_codes is not None or self.combination_codes is not None

@@ -124,8 +124,8 @@ class ExposureSample:
         return np.partition(scores, -count, axis=1)[:, -count:]
 
     def _find_thresholds(self, model: FittedModel, context: Context) -> np.ndarray:
-        """Return the score that an item needs to enter each user's list of new items."""
-        exclude = "all" if model.keeps_history else None
+        """Return the score that an item needs to enter each user's list."""
+        exclude = "context" if model.keeps_history else None
         ranker = Ranker.from_model(model, context, exclude, model.item_counts > 0, cold=False)
         items, scores = ranker.find_top_items(self.users, self.codes, LIST_LENGTH)
         return np.where(items >= 0, scores, np.inf).min(axis=1)
