@@ -152,7 +152,7 @@ def _check_known_items(model: FittedModel, test: Tensor, item_codes: np.ndarray)
 def _get_seen_codes(vocabulary: Vocabulary, is_seen: np.ndarray, labels: pd.Index) -> np.ndarray:
     """Return the codes of `labels`, or -1 for those without training data."""
     codes = look_up_codes(vocabulary, labels)
-    return np.where(is_seen[codes], codes, -1).astype(np.int32)
+    return np.where(np.append(is_seen, False)[codes], codes, -1).astype(np.int32)
 
 
 def _match_context(test: Tensor, context: Mapping[str, object]) -> np.ndarray:

@@ -1,8 +1,7 @@
-import zipfile
-
 import numpy as np
 import pandas as pd
 import pytest
+from helpers.model_files import read_members
 from helpers.reference_scores import RandomRecommender, as_tensor, make_events
 
 import daskhoals as dh
@@ -109,14 +108,10 @@ def test_a_forgotten_user_is_in_no_part_of_a_saved_file(tmp_path, keep_history):
     name, path = "name7@example.org", tmp_path / "model.zip"
     row = model.factors_["user"].sel(user=name).to_numpy().tobytes()
 
-    def file_contains_row():
-        with zipfile.ZipFile(path) as file:
-            return any(row in file.read(member) for member in file.namelist())
-
     model.save(path)
-    assert file_contains_row()
+    assert row in read_members(path) and name.encode() in read_members(path)
     model.forget([name, "an unknown user"]).save(path)
-    assert not file_contains_row()
+    assert row not in read_members(path) and name.encode() not in read_members(path)
     for estimator in model, dh.load(path):
         assert name not in estimator.factors_["user"]["user"]
         assert len(estimator.model_.decomposition.biases.users) == 29
@@ -137,4 +132,5 @@ def test_model_is_usable_after_forgetting_all_users(tmp_path):
     model = dh.load(tmp_path / "f")
     assert len(model.recommend([1])) == len(model.recommend_all().compute()) == 0
     assert np.isfinite(model.predict(LOG)).all()
+    assert dh.evaluate(model, LOG)["ndcg"] == 0
     assert not model.update(LOG[:40]).recommend([1])["cold"].any()
