@@ -35,7 +35,7 @@ class RollingFactorizer:
 
     def fit_factors(self, tensor: Tensor) -> Decomposition:
         """Fit `tensor`, and return the item factor alone: the users' never leaves the workers."""
-        added_items = tensor.item_features and tensor.item_features.is_added
+        added_items = tensor.item_features.is_added if tensor.item_features else None
         item_count, tensor = tensor.shape[1], remove_features(tensor)
         previous, objective = self.previous, self.objective
         sweep_count = FIRST_SWEEP_COUNT if previous is None else LATER_SWEEP_COUNT

@@ -203,10 +203,10 @@ class Recommender(InferenceMixin, BaseEstimator):
         state = state | {"_file_versions": {}}
         if directory is not None:
             fitted = copy.copy(self)
-            vars(fitted).update(state)
+            fitted.__dict__.update(state)
             fitted._commit_model(state["model_"], directory)
             state |= {"model_": fitted.model_, "_file_versions": fitted._file_versions}
-        vars(self).update(state)  # One call, which is atomic for a concurrent save.
+        self.__dict__.update(state)  # One call, which is atomic for a concurrent save.
 
     def _commit_model(
         self, model: FittedModel, directory: ModelDirectory, is_erasure: bool = False

@@ -66,7 +66,7 @@ def _count_common_users(indptr: np.ndarray, users: np.ndarray, item: int, other:
     count = 0
     for user in shorter:
         index = np.searchsorted(longer, user)
-        count += index < len(longer) and longer[index] == user
+        count += int(index < len(longer) and longer[index] == user)
     return count
 
 

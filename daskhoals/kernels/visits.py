@@ -24,6 +24,7 @@ def count_visits(
     visits = np.zeros((len(cells.items), len(rates)), np.float32)
     if earlier is None:
         earlier = filter_cells(cells._replace(visits=visits), np.zeros(0, bool))
+    assert earlier.visits is not None
     _count_visits(
         _get_coordinates(cells),
         _get_coordinates(earlier),

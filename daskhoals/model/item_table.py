@@ -127,14 +127,14 @@ class ItemTable:
         popularity = self.popularity
         if popularity is not None:
             popularity = popularity._replace(indices=translate_codes(codes, popularity.indices))
-        return ItemTable(
-            Vocabulary(extended.labels, self.ids.legacy),
-            *map(reindex_rows, (self.counts, self.factor, self.biases)),
-            *map(reindex_rows, (self.own_vectors, self.features)),
-            popularity,
-            {name: reindex_rows(rows) for name, rows in self.statistics.items()},
-            {name: reindex_rows(rows) for name, rows in self.arrays.items()},
-            self.base_cache,
+        names = "counts", "factor", "biases", "own_vectors", "features"
+        return replace(
+            self,
+            ids=Vocabulary(extended.labels, self.ids.legacy),
+            popularity=popularity,
+            statistics={name: reindex_rows(rows) for name, rows in self.statistics.items()},
+            arrays={name: reindex_rows(rows) for name, rows in self.arrays.items()},
+            **{name: reindex_rows(getattr(self, name)) for name in names},
         )
 
     def merge_patches(self, max_fraction: float = MAX_PATCHED_FRACTION) -> ItemTable:

@@ -171,7 +171,7 @@ class ShardedSegment(Segment):
         bounds = np.r_[0, positions[limits[used[1:]]], len(sources)]
         del positions, stored
         shards, counts = [], np.empty(len(sources), self.counts.dtype)
-        for index, (start, stop) in zip(used, pairwise(bounds)):
+        for index, (start, stop) in zip(used.tolist(), pairwise(bounds)):
             first, last = self.bounds[index : index + 2]
             local, shard = sources[start:stop], self.shards[index]
             is_patched = local < 0

@@ -256,7 +256,8 @@ class UserStore:
             return self
         assert len(self.segments) == 1  # An update sets the Gram matrix before it adds a segment.
         if self.first.gram is None:
-            self.first.gram = self.first.reduce_users(partial(_compute_gram, objective), sum)
+            gram: Any = self.first.reduce_users(partial(_compute_gram, objective), sum)
+            self.first.gram = gram
         return replace(self, gram=self.first.gram)
 
     def assign_users(

@@ -33,7 +33,7 @@ def check_consistency(model: FittedModel) -> None:
         recent_vectors is None or recent_vectors.shape == (shape[0], table.rank),
         table.vectors.shape[1] >= table.rank,
     ]
-    arrays = table.vectors, *table.statistics.values(), *table.arrays.values()
+    arrays: list[ItemArray] = [table.vectors, *table.statistics.values(), *table.arrays.values()]
     conditions += [_is_item_array(array, shape[1]) for array in arrays]
     if cells := model.cells:
         visit_count = 0 if cells.visits is None else cells.visits.shape[1]

@@ -115,7 +115,7 @@ def _convert_blend(
         signals.append(NetworkSignal.from_state(state))
     model, index = add_signals(model, signals, events), model.action_index
     single_keys = [] if index.axis is None else [((a, 1.0),) for a in range(-1, index.count)]
-    heads = {(task, key): head for (task, key), head in model.heads.items() if task == "cold"}
+    heads: Heads = {key: head for key, head in model.heads.items() if key[0] == "cold"}
     heads |= {("period", key): Head(base) for key in [(), *single_keys]}
     for key, (scores, count_weights, history) in blend["heads"].items():
         levels = None if index.axis is None else _mix_levels(model, key, scores)
@@ -148,7 +148,7 @@ def _mix_levels(model: FittedModel, key: ActionWeights, scores: np.ndarray) -> p
     index = model.action_index
     assert index.axis is not None
     actions = index.level_actions
-    requested = model.contexts.level_fractions[index.axis]
+    requested: Any = model.contexts.level_fractions[index.axis]
     if key:
         requested = sum((actions == action) * weight for action, weight in key)
     weights = scores[0] * requested + scores[1:][actions] * (actions >= 0)

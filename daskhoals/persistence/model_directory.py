@@ -131,7 +131,8 @@ def _write_shard(task: list, directory: ModelDirectory) -> list[ShardFile]:
     sizes = np.zeros(len(users.counts), np.int64)
     for key, array in get_columns(users).items():
         sizes += array[:1].nbytes * (users.counts if key in CELL_COLUMNS else 1)
-    for bounds in pairwise(compute_divisions(sizes, sizes.sum() // MAX_SHARD_BYTES + 1).tolist()):
+    part_count = int(sizes.sum()) // MAX_SHARD_BYTES + 1
+    for bounds in pairwise(compute_divisions(sizes, part_count).tolist()):
         part, name = users.slice_range(*bounds), directory.create_name("users", "zip")
         offsets: dict[str, int] = {}
         with directory.get_file(name).open_replacement() as file:

@@ -109,7 +109,7 @@ def select_candidates(model: FittedModel, queries: Queries, action: int) -> Cand
     relevance = look_up_values(relevant, rows, items)
     is_used = np.bincount(rows, relevance, len(codes)) > 0
     rows, items, relevance = (array[is_used[rows]] for array in (rows, items, relevance))
-    pairs = build_from_pairs(is_used.cumsum()[rows] - 1, items, is_used.sum())
+    pairs = build_from_pairs(is_used.cumsum()[rows] - 1, items, int(is_used.sum()))
     relevant_rows = relevant.get_row_indices()
     is_new = look_up_values(own, relevant_rows, relevant.indices) == 0
     counts = np.stack([np.bincount(relevant_rows, is_new, len(codes)), np.diff(relevant.indptr)])

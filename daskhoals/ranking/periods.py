@@ -106,8 +106,14 @@ def _sample_block(
 
 def _merge_samples(samples: Sequence[Period], size: int) -> Period:
     priorities, groups, past, future, counts = zip(*samples, strict=True)
-    arrays = *map(np.concatenate, (priorities, groups)), *map(concatenate_blocks, (past, future))
-    return _take_sample(Period(*arrays, sum(counts[1:], counts[0])), size)
+    merged = Period(
+        np.concatenate(priorities),
+        np.concatenate(groups),
+        concatenate_blocks(past),
+        concatenate_blocks(future),
+        sum(counts[1:], counts[0]),
+    )
+    return _take_sample(merged, size)
 
 
 def _take_sample(period: Period, size: int) -> Period:

@@ -15,7 +15,7 @@ from daskhoals.model.signal import Fixed, Signal
 from daskhoals.ranking.candidates import Candidates, Queries, select_candidates
 from daskhoals.ranking.softmax import CandidateLists, concatenate_lists, fit_softmax
 
-# The L2 penalty on the distance from the default weights, and how many relevant items those count as.
+# The L2 penalty on the distance from the default weights, and their weight in relevant items.
 PENALTY, PRIOR_STRENGTH = 1.0, 20.0
 # The same for the distance of one action's weights from those of all actions together.
 ACTION_PRIOR_STRENGTH = 50.0
@@ -30,7 +30,8 @@ class Fold(NamedTuple):
 
 def create_default_heads(model: FittedModel, tasks: Iterable[Task] = ("period",)) -> Heads:
     """Return the default weights of the signals of `model`, for each of `tasks` and each action."""
-    index, heads = model.action_index, {}
+    index = model.action_index
+    heads: Heads = {}
     for task in tasks:
         weights = {
             signal.name: get_default_weights(model, signal, task) for signal in model.signals

@@ -71,7 +71,7 @@ class Attributes(Signal):
         vectors = np.hstack([vectors, embeddings], dtype=np.float32)
         rows, own_fractions = np.flatnonzero(is_new), 1 - fractions[is_new, None]
         predicted = np.float32(self.gain) * arrays["predicted_rows"].take(codes[rows])
-        # The predicted row fades more slowly than the own one grows, so that no event lowers a score.
+        # The predicted row fades more slowly than the own one grows, so no event lowers a score.
         vectors[rows, :rank] *= own_fractions
         vectors[rows, :rank] += (1 - own_fractions**2) * predicted
         return vectors

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -43,12 +43,12 @@ class Counts(Signal):
 
     def list_features(self, model: FittedModel, task: Task) -> dict[str, float | None]:
         names = [*self.list_count_names(model), "lift in the context"]
-        return dict.fromkeys(names, 0.0) | {"count": 0.5}
+        return {name: 0.5 if name == "count" else 0.0 for name in names}
 
     def build_arrays(
         self, model: FittedModel, events: PartitionedCollection
     ) -> dict[str, ItemArray]:
-        counts = np.zeros((model.n_items, len(RECENT_FRACTIONS)))
+        counts: Any = np.zeros((model.n_items, len(RECENT_FRACTIONS)))
         if len(times := sample_cell_times(model, events)):
             starts = np.quantile(times, 1 - np.array(RECENT_FRACTIONS), method="lower")
             arguments = starts.clip(NO_TIME + 1), model.n_items

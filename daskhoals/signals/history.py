@@ -154,7 +154,7 @@ class History(Signal):
 
 
 def _build_correction(model: FittedModel, parts: Sequence[Part]) -> Scorer | None:
-    """Return the scorer of the dense signals with the weights of `SHARED_FEATURES`, if any is set."""
+    """Return the scorer of the dense signals with the `SHARED_FEATURES` weights, or None."""
     corrections: dict[str, list[Part]] = {}
     for signal, part in product(model.signals, parts):
         factor = part.weights[-1 if isinstance(signal, Trend | Counts) else -2] / model.score_scale

@@ -243,7 +243,7 @@ def _describe_times(
     users: np.ndarray,
     items: np.ndarray,
 ) -> np.ndarray:
-    """Return the recency of each candidate and of its user, and its count in the user's interval."""
+    """Return the recency of each candidate and its user, and its count in the user's interval."""
     user_times = find_latest_times(cells, cells.compute_row_indices(), cells.n_users)
     idle_seconds = (times.now - user_times.astype(float)).clip(0, MAX_AGE_SECONDS)
     intervals = np.searchsorted(times.interval_starts, user_times, side="right")
@@ -310,7 +310,8 @@ def _sum_block(
     events: Cells, scope: Scope, trend: Trend | None, starts: np.ndarray
 ) -> dict[str, np.ndarray]:
     cells = merge_repeated_cells(events)
-    sums = {"amounts": np.bincount(cells.items, np.log1p(cells.values.clip(0)), scope.item_count)}
+    amounts = np.bincount(cells.items, np.log1p(cells.values.clip(0)), scope.item_count)
+    sums: dict[str, np.ndarray] = {"amounts": amounts}
     if trend is not None and cells.times is not None:
         keys = cells.items * np.int64(INTERVAL_COUNT) + starts.searchsorted(cells.times, "right")
         intervals = np.bincount(keys, minlength=scope.item_count * INTERVAL_COUNT)
