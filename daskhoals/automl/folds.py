@@ -137,23 +137,23 @@ def create_folds(
     They train on about `user_fraction` of the users. No fold is without queries.
     """
 
-    def build_folds(splits: Sequence[tuple[Tensor, Tensor]]) -> list[ValidationFold]:
+    def build_folds(splits: Sequence[tuple[Tensor, Tensor]], count: int) -> list[ValidationFold]:
         folds: list[ValidationFold] = []
         for index, (train, test) in enumerate(splits):
-            size = (query_count - sum(len(fold.users) for fold in folds)) // (len(splits) - index)
+            size = (count - sum(len(fold.users) for fold in folds)) // (len(splits) - index)
             folds.append(_build_fold(train, test, task, max(size, 1)))
         return [fold for fold in folds if len(fold.users)]
 
     if task.splits:
-        return build_folds(
-            [(_sample_users(a, user_fraction, task.seed), b) for a, b in task.splits]
-        )
+        splits = [(_sample_users(a, user_fraction, task.seed), b) for a, b in task.splits]
+        return build_folds(splits, query_count)
     tensor = _sample_users(tensor, user_fraction, task.seed)
     if tensor.time_range and not task.predicts_next_event:
-        folds = build_folds(_split_periods(tensor, task.horizon))
+        # A query has several relevant items, so fewer queries are enough.
+        folds = build_folds(_split_periods(tensor, task.horizon), query_count // 2)
         if count_holdout_cells(folds) >= MIN_HOLDOUT_SIZE:
             return folds
-    return build_folds(_split_histories(tensor, task, query_count))
+    return build_folds(_split_histories(tensor, task, query_count), query_count)
 
 
 def check_task(tensor: Tensor, task: ValidationTask) -> None:

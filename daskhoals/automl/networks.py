@@ -7,7 +7,7 @@ import numpy as np
 
 from daskhoals.automl.blend import build_queries, list_target_actions, set_heads
 from daskhoals.automl.folds import FOLD_COUNT, ValidationFold
-from daskhoals.automl.scoring import score_queries
+from daskhoals.automl.scoring import is_significant, score_queries
 from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.deadline import check_deadline, get_remaining_seconds, set_deadline
 from daskhoals.execution.local_executor import LocalExecutor
@@ -18,18 +18,18 @@ from daskhoals.kernels.item_lists import take_users
 from daskhoals.model.actions import Head
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.ranking.candidates import Queries, select_candidates
-from daskhoals.ranking.network_fitting import fit_network
+from daskhoals.ranking.network_fitting import compute_likelihood_gains, fit_network
 from daskhoals.ranking.sequence_training import initialize_sequence_model, train_sequence_model
 from daskhoals.ranking.softmax import CandidateLists, concatenate_lists
 from daskhoals.serving.retrieval import Ranker
-from daskhoals.signals.network import Network, NetworkSignal
+from daskhoals.signals.network import Network, NetworkSignal, add_networks
 from daskhoals.signals.network_inputs import NextItemModel, SequenceFeatures
 from daskhoals.signals.sequence_model import recode_histories
 
 MIN_LIST_COUNT = 100  # An action with fewer usable lists gets no network.
-QUERIES_PER_TASK = 256
-# The linear network that selects the training candidates is fitted on about this many queries.
-SCREENING_QUERY_COUNT = 1500
+QUERIES_PER_TASK = 512
+# The linear networks that screen for a gain are fitted on at most this many queries.
+SCREENING_QUERY_COUNT = 2100
 TRAINING_TIME_FRACTION = 0.6  # Of the time left, at most. Validation needs the rest.
 # A request scores every item of the next-item model, so it covers only those with most cells.
 MAX_NEXT_ITEM_COUNT = 20_000
@@ -91,7 +91,7 @@ def set_networks(model: FittedModel, ensembles: Ensembles) -> FittedModel:
 def train_networks(
     models: Sequence[FittedModel], folds: Sequence[ValidationFold], seed: int
 ) -> tuple[Ensembles, list[np.ndarray]] | None:
-    """Return the networks and the values of `score_queries`, or None if there are too few lists.
+    """Return the networks and the values of `score_queries`, or None if none is worth training.
 
     With enough folds, each fold is a part, so that no network is validated on a period whose trends
     it has learned. Otherwise the parts are groups of users.
@@ -120,12 +120,12 @@ def train_networks(
     return ensembles, values
 
 
-def _fit_ensemble(lists: list[CandidateLists], seed: int) -> list[Network]:
+def _fit_ensemble(lists: list[CandidateLists], seed: int, is_linear: bool = False) -> list[Network]:
     networks = []
     for part, validation in enumerate(lists):
         training = concatenate_lists(lists[:part] + lists[part + 1 :])
         with set_deadline(get_remaining_seconds() / (len(lists) - part)):
-            networks.append(fit_network(training, validation, seed + part))
+            networks.append(fit_network(training, None if is_linear else validation, seed + part))
     return networks
 
 
@@ -136,10 +136,10 @@ def _build_training_lists(
     action: int,
     seed: int,
 ) -> list[CandidateLists] | None:
-    """Return the lists of each part, or None if there are too few.
+    """Return the lists of each part, or None if there are too few or a sample shows no gain.
 
-    A network promotes items that the linear blend ranks low, and it must be trained on those. So a
-    first, linear network takes part in selecting the candidates.
+    A network promotes items that the linear blend ranks low, and it must be trained on those. So
+    the linear networks of that sample take part in selecting the candidates.
     """
     queries, tasks = [build_queries(model, fold) for model, fold in zip(models, folds)], []
     for index, (model, fold) in enumerate(zip(models, folds)):
@@ -149,9 +149,6 @@ def _build_training_lists(
             selected = rows[parts[index][rows] == part]
             chunks = np.split(selected, range(QUERIES_PER_TASK, len(selected), QUERIES_PER_TASK))
             tasks += [(index, part, chunk) for chunk in chunks if len(chunk)]
-    query_count = sum(len(rows) for *_, rows in tasks)
-    if query_count < MIN_LIST_COUNT:
-        return None
 
     def build_task_lists(task: tuple, selectors: Sequence[FittedModel]) -> CandidateLists:
         index, _, rows = task
@@ -160,28 +157,25 @@ def _build_training_lists(
         )
         return build_lists(models[index], selectors[index], folds[index], chunk, action)
 
-    def run_tasks(tasks: list, selectors: Sequence[FittedModel]) -> list[CandidateLists]:
-        chunks: list[CandidateLists] = []
-        for index in range(len(folds)):  # Other threads do not see the deadline.
-            check_deadline()
-            fold_tasks = [task for task in tasks if task[0] == index]
-            chunks += LocalExecutor().map(build_task_lists, fold_tasks, selectors)
-        return chunks
+    def run_tasks(tasks: list, selectors: Sequence[FittedModel]) -> list[CandidateLists] | None:
+        groups = []
+        for part in range(FOLD_COUNT):
+            check_deadline()  # Other threads do not see the deadline.
+            part_tasks = [task for task in tasks if task[1] == part]
+            chunks = LocalExecutor().map(build_task_lists, part_tasks, selectors)
+            if not (chunks := [chunk for chunk in chunks if len(chunk.sizes)]):
+                return None
+            groups.append(concatenate_lists(chunks))
+        return groups if sum(len(lists.sizes) for lists in groups) >= MIN_LIST_COUNT else None
 
-    sample = concatenate_lists(
-        run_tasks(tasks[:: -(-query_count // SCREENING_QUERY_COUNT)], models)
-    )
-    if not len(sample.sizes):
+    step = sum(len(rows) for *_, rows in tasks) // SCREENING_QUERY_COUNT + 1
+    if not (sample := run_tasks([(*task[:2], task[2][::step]) for task in tasks], models)):
         return None
-    screen = {action: [fit_network(sample, None, seed)]}
-    chunks = run_tasks(tasks, [set_networks(model, screen) for model in models])
-    groups = [
-        [chunk for chunk, task in zip(chunks, tasks) if task[1] == part and len(chunk.sizes)]
-        for part in range(FOLD_COUNT)
-    ]
-    if not all(groups) or sum(len(chunk.sizes) for chunk in chunks) < MIN_LIST_COUNT:
+    screens = _fit_ensemble(sample, seed, is_linear=True)
+    if not is_significant(np.concatenate([*map(compute_likelihood_gains, screens, sample)])):
         return None
-    return list(map(concatenate_lists, groups))
+    screen = {action: [add_networks(screens, [1 / len(screens)] * len(screens))]}
+    return run_tasks(tasks, [set_networks(model, screen) for model in models])
 
 
 def build_lists(

@@ -64,12 +64,11 @@ class TrialResult(NamedTuple):
 
     def is_better_than(self, other: TrialResult) -> bool:
         """Whether the gain over `other` is significant, by a paired test over the queries."""
-        if self.metrics.query_scores.shape != other.metrics.query_scores.shape:
+        scores, other_scores = self.metrics.query_scores, other.metrics.query_scores
+        if scores.shape != other_scores.shape:  # One of them has skipped folds.
             return False
-        gains = self.metrics.query_scores - other.metrics.query_scores
-        standard_error = gains.std() / np.sqrt(len(gains))
-        margin = max(MIN_RELATIVE_GAIN * abs(other.score), MIN_STANDARD_ERRORS * standard_error)
-        return bool(self.score - other.score > margin)
+        is_large = self.score - other.score > MIN_RELATIVE_GAIN * abs(other.score)
+        return is_large and is_significant(scores - other_scores)
 
     def describe_model(self) -> str:
         """Name the model for a message."""
@@ -77,9 +76,14 @@ class TrialResult(NamedTuple):
         return name if np.isnan(self.score) else f"{name} (validation score {self.score:.3g})"
 
 
+def is_significant(gains: np.ndarray, standard_errors: float = MIN_STANDARD_ERRORS) -> bool:
+    """Return whether the mean of `gains` exceeds that many `standard_errors`."""
+    return bool(gains.mean() > standard_errors * gains.std() / np.sqrt(len(gains)))
+
+
 def get_query_users(model: FittedModel, fold: ValidationFold) -> UserData:
     """Return the user of each query, with cells even if `model` keeps no history."""
-    users = model.users.take_users(fold.users)
+    users = model.take_users(fold.users)
     return users if model.keeps_history else users._replace(cells=fold.history)
 
 

@@ -26,7 +26,7 @@ from daskhoals.automl.folds import (
     count_holdout_cells,
     create_folds,
 )
-from daskhoals.automl.scoring import Metrics, TrialResult, score_queries
+from daskhoals.automl.scoring import Metrics, TrialResult, is_significant, score_queries
 from daskhoals.data import Tensor
 from daskhoals.data.small_tensors import run_in_client_if_small
 from daskhoals.directory import ModelDirectory
@@ -62,10 +62,11 @@ TUNING_TIME_FRACTION, NEXT_ITEM_TIME_FRACTION = 0.3, 0.55
 # A search takes about this many times as long as the default fit. With less time, it uses a sample.
 SEARCH_COST = 8
 # The number of validation queries, and how many each remaining second allows.
-QUERY_COUNT_RANGE, QUERIES_PER_SECOND = (300, 9000), 400
+QUERY_COUNT_RANGE, QUERIES_PER_SECOND = (300, 12_000), 400
 # Tuning stops after this many consecutive steps without a gain. With time signals, the factors
 # decide less of a list.
 MAX_FAILURE_COUNT, MAX_TIMED_FAILURE_COUNT = 4, 2
+MIN_LEAD = 0.8  # In standard errors. With less on the latest folds, a trial skips the others.
 FIT_ERRORS = DeadlineExceededError, InputError, MemoryError
 
 
@@ -233,7 +234,7 @@ class Search:
         self.chosen = self.leader.result
         is_decisive = count_holdout_cells(self.folds) >= MIN_HOLDOUT_SIZE
         for name, estimator in self.baselines.items():
-            result = self._run_trial(name, estimator).result
+            result = self._run_trial(name, estimator, self.leader).result
             can_serve = self.task.keep_history or not needs_history(estimator)
             # Only a model with factors can serve items and users from their attributes.
             can_serve &= is_decisive and not any(self.tensor.features)
@@ -263,7 +264,7 @@ class Search:
     def _run_trial(self, name: str, estimator: Recommender, rival: Trial | None = None) -> Trial:
         """Validate `estimator`, on the latest fold first.
 
-        If it does not beat `rival` there, the other folds are skipped, and its means are estimated
+        If it does not lead `rival` there, the other folds are skipped, and its means are estimated
         from its ratio to those of `rival`.
         """
         models: list[FittedModel] = []
@@ -280,7 +281,7 @@ class Search:
                     self._create_result(name, estimator, group[-len(values) :]).metrics
                     for group in (values, rival.values)
                 )
-                if own.means["score"] <= other.means["score"]:
+                if not is_significant(own.query_scores - other.query_scores, MIN_LEAD):
                     means = {
                         key: mean * (own.means[key] / other.means[key] if other.means[key] else 1)
                         for key, mean in rival.result.metrics.means.items()

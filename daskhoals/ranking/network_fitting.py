@@ -57,6 +57,28 @@ def fit_network(training: CandidateLists, validation: CandidateLists | None, see
     )
 
 
+def compute_likelihood_gains(network: Network, lists: CandidateLists) -> np.ndarray:
+    """Return how much `network` raises the log-likelihood of each list, each at its best scale."""
+    likelihoods, zeros = [], np.zeros_like(lists.offsets)
+    for scores in lists.offsets, lists.offsets + _score_rows(network, lists):
+        scores = _subtract_maxima(scores, lists.sizes)
+        logits = lists._replace(offsets=_calibrate_scores(scores, lists) * scores)
+        terms = lists.targets * _compute_log_probabilities(zeros, logits)
+        likelihoods.append(np.add.reduceat(terms, lists.sizes.cumsum() - lists.sizes))
+    return likelihoods[1] - likelihoods[0]
+
+
+def _score_rows(network: Network, lists: CandidateLists) -> np.ndarray:
+    return network.predict(lists.features) * lists.features[:, 0]
+
+
+def _calibrate_scores(scores: np.ndarray, lists: CandidateLists) -> np.float32:
+    """Return the positive factor that turns `scores` into the logits of `lists`."""
+    spread = max(float(scores.std()), 1e-12)
+    lists = lists._replace(features=scores[:, None] / spread, offsets=np.zeros_like(scores))
+    return np.float32(max(fit_softmax(lists, np.zeros(1), 1.0)[0], 0.1) / spread)
+
+
 def _compute_moments(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean and the scale of each column, which leave column 0 unchanged."""
     count = max(len(features), 1)
@@ -91,17 +113,12 @@ def _sum_lists(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def _fit_linear_weights(lists: CandidateLists) -> tuple[np.float32, np.ndarray]:
     """Return the weight of the base scores and the weights of the features."""
-    base_scores = lists.offsets[:, None]
-    spread = max(float(base_scores.std()), 1e-12)
-    scores = lists._replace(features=base_scores / spread, offsets=np.zeros_like(lists.offsets))
-    (calibration,) = fit_softmax(scores, np.zeros(1), 1.0)
-    # The base scores now are logits with the weight 1, which the penalty then favors.
-    unit = np.float32(max(calibration, 0.1) / spread)
-    features = np.hstack([base_scores * unit, lists.features])
+    # The base scores become logits with the weight 1, which the penalty then favors.
+    unit = _calibrate_scores(lists.offsets, lists)
+    features = np.column_stack([lists.offsets * unit, lists.features])
+    lists = lists._replace(features=features, offsets=np.zeros_like(lists.offsets))
     prior = np.eye(features.shape[1])[0]
-    weights = fit_softmax(
-        scores._replace(features=features), prior, LINEAR_PENALTY, nonnegative=prior > 0
-    ).astype(np.float32)
+    weights = fit_softmax(lists, prior, LINEAR_PENALTY, nonnegative=prior > 0).astype(np.float32)
     return unit * max(weights[0], np.float32(MIN_BASE_WEIGHT)), weights[1:]
 
 

@@ -14,7 +14,7 @@ CUT = LOG["time"].quantile(0.8)
 PAST, LATER = LOG[LOG["time"] < CUT], LOG[LOG["time"] >= CUT]
 
 
-def get_folds(target=BUY, exclude="context", horizon="auto", validation=None, max_size=1900):
+def get_folds(target=BUY, exclude="context", horizon="auto", validation=None, max_size=3800):
     task = ValidationTask(target, exclude, horizon, read_splits(validation, TENSOR), seed=0)
     check_task(TENSOR, task)
     return create_folds(TENSOR, task, max_size)
@@ -56,7 +56,7 @@ def test_horizon_sets_the_length_of_the_last_period():
 
 
 def test_query_count_is_limited():
-    assert [len(fold.users) for fold in get_folds(None, max_size=60)] == [20] * 3
+    assert [len(fold.users) for fold in get_folds(None, max_size=120)] == [20] * 3
 
 
 @pytest.mark.parametrize("exclude", ["context", "all", None])

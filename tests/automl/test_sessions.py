@@ -32,6 +32,7 @@ def always_use_networks():
     """The linear blend alone is exact on this log, so a network could not gain."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(TrialResult, "is_better_than", has_more_parts)
+        monkeypatch.setattr("daskhoals.automl.networks.is_significant", lambda _: True)
         yield
 
 

@@ -45,6 +45,7 @@ def fit_with_clock(monkeypatch, clock, tensor, **parameters):
 def test_deadline_at_each_check_serves_the_best_validated_model(monkeypatch):
     monkeypatch.setattr(search, "SMALL_TENSOR_NNZ", 500)
     monkeypatch.setattr("daskhoals.automl.networks.EPOCH_COUNT", 1)
+    monkeypatch.setattr("daskhoals.automl.networks.is_significant", lambda _: True)
     monkeypatch.setattr("daskhoals.ranking.network_fitting.MAX_EPOCHS", 1)
     tensor, parameters = dh.from_dataframe(LOG, time="time"), {"horizon": "next", "max_trials": 1}
     complete = fit_with_clock(monkeypatch, clock := ExpiringClock(), tensor, **parameters)

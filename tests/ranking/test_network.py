@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 from daskhoals.ranking.adam import MEAN_DECAY, VARIANCE_DECAY, Adam
-from daskhoals.ranking.network_fitting import compute_gradients, compute_loss, fit_network
+from daskhoals.ranking.network_fitting import (
+    compute_gradients,
+    compute_likelihood_gains,
+    compute_loss,
+    fit_network,
+)
 from daskhoals.ranking.softmax import CandidateLists
 from daskhoals.signals.network import Network, add_networks
 
@@ -64,6 +69,16 @@ def test_linear_fit_recovers_the_effect_in_units_of_the_base_scores():
     network = fit_network(lists, None, seed=0)
     assert not network.output.size
     np.testing.assert_allclose(network.linear, [-0.15, 0.05, 0], atol=0.025)
+
+
+def test_likelihood_gain_needs_an_effect_and_ignores_the_scale_of_the_base_scores():
+    lists = create_lists(np.random.default_rng(0), 1000, lambda x: x[:, :, 1])
+    network = fit_network(lists, None, seed=0)
+    assert compute_likelihood_gains(network, lists).mean() > 0.2
+    features = np.column_stack([np.ones_like(lists.offsets), lists.offsets, lists.offsets])
+    scaling = network._replace(linear=np.array([0, 3, 0], np.float32))
+    gains = compute_likelihood_gains(scaling, lists._replace(features=features))
+    np.testing.assert_allclose(gains, 0, atol=1e-3)
 
 
 def test_hidden_layer_learns_an_interaction():
