@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -142,7 +143,8 @@ def create_folds(
         for index, (train, test) in enumerate(splits):
             size = (count - sum(len(fold.users) for fold in folds)) // (len(splits) - index)
             folds.append(_build_fold(train, test, task, max(size, 1)))
-        return [fold for fold in folds if len(fold.users)]
+        can_fit = [fold.train.has_positive_value or not fold.train.implicit for fold in folds]
+        return [fold for fold in compress(folds, can_fit) if len(fold.users)]
 
     if task.splits:
         splits = [(_sample_users(a, user_fraction, task.seed), b) for a, b in task.splits]

@@ -146,7 +146,7 @@ class Search:
                 self._serve_baseline(error)
         else:
             seconds = SEARCH_TIME_FRACTION * get_remaining_seconds()
-            with suppress(DeadlineExceededError, MemoryError), set_deadline(seconds):
+            with suppress(*FIT_ERRORS), set_deadline(seconds):
                 self._improve_model(stopwatch.seconds)
         # The leaderboard always has the default model and the baselines.
         rows = {DEFAULT: self.default, **self.baselines, FLATTENED: self.flattened}
@@ -168,9 +168,9 @@ class Search:
     def _record_result(self, result: TrialResult) -> None:
         logger.debug("Validated %s: %r.", result.describe_model(), result.estimator)
         self.results.append(result)
-        if math.isfinite(remaining := get_remaining_seconds()):
-            elapsed = self.progress_bar.format_dict["elapsed"] if remaining > 0 else 0
-            self.progress_bar.update(max(int(elapsed) - self.progress_bar.n, 0))
+        self.progress_bar.update(
+            int(self.progress_bar.format_dict["elapsed"]) - self.progress_bar.n
+        )
 
     def _serve_model(self, result: TrialResult, fit: FinalFit) -> None:
         model = fit.model
