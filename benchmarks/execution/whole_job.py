@@ -49,7 +49,7 @@ def measure_cost(call, client):
 
     def read_counters(dask_worker=None):  # A closure is pickled by value.
         times = os.times()
-        sent_bytes = dask_worker.transfer_outgoing_bytes_total if dask_worker else 0
+        sent_bytes = getattr(dask_worker, "transfer_outgoing_bytes_total", 0)
         return times.user + times.system, times.system, sent_bytes
 
     def read_all_counters():

@@ -22,6 +22,7 @@ from dask.utils import funcname
 from distributed import Client, Future, KilledWorker
 
 from daskhoals.execution import transfer
+from daskhoals.execution.allocators import reuse_freed_memory
 from daskhoals.execution.blas_threads import call_with_one_blas_thread
 from daskhoals.execution.executor import Executor
 from daskhoals.execution.fusion import fuse_tasks
@@ -169,7 +170,7 @@ class DistributedExecutor(Executor):
                 value = large_arguments[id(value)]
             return TaskRef(value.key) if isinstance(value, Future) else value
 
-        graph = build_dask_graph(nodes, get_key, convert_argument, _limit_task_threads)
+        graph = build_dask_graph(nodes, get_key, convert_argument, _wrap_task)
         tasks, keys = graph.tasks, [get_key(node) for node in nodes]
         if any(index is not None for index in graph.partition_indices.values()):
             with use_worker_group(ALL_WORKERS):
@@ -234,8 +235,13 @@ class DistributedExecutor(Executor):
         self._threads_by_worker = {worker: threads[worker] for worker in workers + joined}
 
 
-def _limit_task_threads(function: Callable[..., object]) -> Callable[..., object]:
-    return partial(call_with_one_blas_thread, function)
+def _wrap_task(function: Callable[..., object]) -> Callable[..., object]:
+    return partial(_run_task, function)
+
+
+def _run_task(function: Callable[..., object], *args: object) -> object:
+    reuse_freed_memory()
+    return call_with_one_blas_thread(function, *args)
 
 
 def _return_value(value: object) -> object:
