@@ -89,7 +89,9 @@ def run_steps(args, log_path, user_count, client):
         events["time"] = model.summary()["latest_event_time"].tz_localize(None) + pd.Timedelta("1h")
         users = events["user"].sample(REQUEST_COUNT, random_state=0).tolist()
         run_step("evaluate", lambda: dh.evaluate(model, events))
-        run_step("likeliest_users", lambda: model.likeliest_users(events["item"].unique()[:10]))
+        run_step(
+            "likeliest_users", lambda: model.likeliest_users(model.recommend(users[0])["item"])
+        )
         run_step("update", lambda: model.update(events.sample(UPDATE_EVENT_COUNT, random_state=0)))
         run_step("save", lambda: model.save(directory))
         run_step("forget", lambda: model.forget(users[:3]))
