@@ -35,6 +35,7 @@ def explain_score(
     items = get_known_codes(model.item_ids, model.known_items, item, model.schema.item)[1]
     if len(users) != 1 or len(items) != 1:
         raise InputError("explain takes one user and one item. Call it once for each pair.")
+    user_data, users = user_data.take_users(users), np.minimum(users, 0)
     parsed_context = model.contexts.parse_context(context)
     user_data, users = user_data.take_users(users), np.minimum(users, 0)
     if user_data.has_positive_feedback(users)[0] and not model.is_popularity_model:
