@@ -119,9 +119,9 @@ class HOALS(Recommender):
         Whether the model stores the users' interactions, which excluding seen items, `explain` and
         `update` require.
     use_time : bool, default True
-        Whether scores also follow item trends and each user's latest items, with weights learned
-        on the last periods of the log. It applies to ``method="auto"`` on implicit feedback with
-        a time column, and does not change the factors.
+        Whether scores also follow item trends, item neighbors and each user's own and latest items,
+        with weights learned on the last periods of the log. It applies to ``method="auto"`` on
+        implicit feedback with a time column, and does not change the factors.
 
     Examples
     --------

@@ -54,7 +54,7 @@ class InferenceMixin(ListMixin, NeighborMixin):
 
     @document_parameters
     def explain(self, user: Hashable, item: Hashable, context: ContextSpec = None) -> pd.DataFrame:
-        """Decompose one score into the contributions of the user's interactions.
+        """Decompose one score into the contributions of its signals and of the user's cells.
 
         Parameters
         ----------
@@ -68,9 +68,9 @@ class InferenceMixin(ListMixin, NeighborMixin):
         -------
         pandas.DataFrame
             One row per observed entry of the user, in descending order of ``contribution``, with
-            its item, context, time and value, and the ``source`` ``"event"``. Further rows with the
-            source ``"bias"``, ``"trend"``, ``"popularity"`` or ``"rest"`` account for the
-            remainder, so the ``contribution`` column sums to the score.
+            its item, context, time and value, and the ``source`` ``"event"``. Each other signal has
+            further rows with its name as the source, such as ``"history"``, ``"neighbors"``,
+            ``"trend"`` or ``"bias"``. The ``contribution`` column sums to the score.
 
         Raises
         ------
@@ -120,7 +120,8 @@ class InferenceMixin(ListMixin, NeighborMixin):
     def item_vectors(self, context: ContextSpec = None) -> pd.DataFrame:
         """Return item vectors for a maximum inner product search index.
 
-        The inner product of an item vector and a row of `query_vectors` is the score.
+        The inner product of an item vector and a row of `query_vectors` is the score, without the
+        signals that are not inner products: a user's own items and their neighbors.
 
         Parameters
         ----------
