@@ -238,5 +238,6 @@ def test_auto_recommender_serves_new_items_and_users(kind, tmp_path):
     model.save(tmp_path / "model.zip")
     loaded = dh.load(tmp_path / "model.zip")
     for context in None, BUY, {"action": "view"}:
-        lists = loaded.recommend(KNOWN_USERS, context=context)
+        # The exposure is calibrated on lists without the users' own items, which a blend promotes.
+        lists = loaded.recommend(KNOWN_USERS, context=context, exclude="all")
         assert (kind != "ratings") * 0.005 <= lists["item"].isin(NEW_ITEMS).mean() < 0.06
