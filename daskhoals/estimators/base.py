@@ -387,6 +387,9 @@ class Recommender(InferenceMixin, BaseEstimator):
         _ = self._model
         fitted = vars(self).copy()  # A consistent snapshot that does not wait for a running fit.
         model = sharded_model or fitted["model_"].compacted
+        if not sharded_model and model.user_store.first.is_sharded:
+            # A store caches the users that it loads, and this copy is freed after the save.
+            model = replace(model, user_store=replace(model.user_store))
         return {
             "estimator": self,
             **(encode_manifest(model) if sharded_model else {"model": model_format.to_tree(model)}),

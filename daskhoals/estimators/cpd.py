@@ -116,7 +116,7 @@ class CPD(Recommender):
                 f"{row_count:,} users and items have fewer cells than the rank ({self.rank}), so "
                 'with absent="missing" and no penalty their other scores are arbitrary. Set '
                 "regularization, or leave absent at its default.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _check_size(self, tensor: Tensor, rank: int, absent: str) -> None:

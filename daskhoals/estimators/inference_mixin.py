@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import pandas as pd
 
+from daskhoals.estimators.fitted_state import retry_on_new_model
 from daskhoals.estimators.list_mixin import ListMixin
 from daskhoals.estimators.neighbor_mixin import NeighborMixin
 from daskhoals.estimators.parameter_docs import document_parameters
@@ -17,6 +18,7 @@ from daskhoals.serving import embeddings, explain, recommend, warm_up
 class InferenceMixin(ListMixin, NeighborMixin):
     """Adds single scores, their explanations and vectors, and the warm-up of all methods."""
 
+    @retry_on_new_model
     @document_parameters
     def predict(self, frame: Table, context: ContextSpec = None) -> pd.Series:
         """Predict the score of each user-item pair in a table.
@@ -52,6 +54,7 @@ class InferenceMixin(ListMixin, NeighborMixin):
         """
         return recommend.predict(self._model, frame, context)
 
+    @retry_on_new_model
     @document_parameters
     def explain(self, user: Hashable, item: Hashable, context: ContextSpec = None) -> pd.DataFrame:
         """Decompose one score into the contributions of its signals and of the user's cells.
@@ -87,6 +90,7 @@ class InferenceMixin(ListMixin, NeighborMixin):
         """
         return explain.explain_score(self._model, user, item, context)
 
+    @retry_on_new_model
     @document_parameters
     def query_vectors(self, users: Ids | None = None, context: ContextSpec = None) -> pd.DataFrame:
         """Return user vectors whose inner products with `item_vectors` are the scores.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from daskhoals.data import Tensor
-from daskhoals.estimators.fitted_state import FittedStateMixin
+from daskhoals.estimators.fitted_state import FittedStateMixin, retry_on_new_model
 from daskhoals.estimators.parameter_docs import document_parameters
 from daskhoals.model.type_aliases import (
     BoostSpec,
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 class ListMixin(FittedStateMixin):
     """Recommendation lists and audiences."""
 
+    @retry_on_new_model
     @document_parameters
     def recommend(
         self,
@@ -179,6 +180,7 @@ class ListMixin(FittedStateMixin):
             ),
         )
 
+    @retry_on_new_model
     @document_parameters
     def recommend_from(
         self,
@@ -254,6 +256,7 @@ class ListMixin(FittedStateMixin):
         )
         return fold_in.recommend_from(model, events, n, context, filters, join)
 
+    @retry_on_new_model
     @document_parameters
     def likeliest_users(
         self,

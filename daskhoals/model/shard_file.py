@@ -24,6 +24,10 @@ USER_COLUMNS = "rows", "biases", "counts", "recent_vectors"
 CELL_COLUMNS = "contexts", "items", "values", "weights", "times", "visits"
 
 
+class MissingShardError(InputError):
+    """Raised when a shard of a model has been deleted, usually because a newer one replaced it."""
+
+
 class Column(NamedTuple):
     """An array in a shard: the offset of its first byte, its type, and the shape of one row."""
 
@@ -95,7 +99,7 @@ class ShardFile:
         try:
             content = self.directory.get_file(self.name).read_ranges(np.vstack(ranges).tolist())
         except FileNotFoundError:
-            raise InputError(
+            raise MissingShardError(
                 f"The shard {self.name!r} is missing from {str(self.directory)!r}. If a fit or an "
                 "erasure has replaced the model, load the directory again. Otherwise check that "
                 "every worker can read it, or restore it from a backup."

@@ -217,6 +217,19 @@ def test_a_reader_survives_one_refit_and_a_stale_writer_is_refused(tmp_path):
         first.recommend(0)
 
 
+def test_a_request_survives_an_erasure_that_deletes_its_shard(tmp_path, monkeypatch):
+    model = dh.MostPopular().fit(read_log(), output_directory=tmp_path)
+    read_ranges = LocalFile.read_ranges
+
+    def erase_before_reading(file, ranges):
+        monkeypatch.setattr(LocalFile, "read_ranges", read_ranges)
+        model.forget(2)
+        return read_ranges(file, ranges)
+
+    monkeypatch.setattr(LocalFile, "read_ranges", erase_before_reading)
+    assert model.recommend([0, 2], n=1)["cold"].tolist() == [False, True]
+
+
 def test_invalid_directories(tmp_path):
     (tmp_path / "file").touch()
     for directory, message in (
