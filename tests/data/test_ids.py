@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import daskhoals as dh
-from daskhoals.persistence import model_format
+from daskhoals.persistence import migrations, model_format
 
 ID_COUNT = 160  # Half of them exceed the size from which lookups are vectorized.
 EPOCH = datetime(2020, 1, 1)
@@ -212,8 +212,8 @@ def test_labels_of_version_0_1_stay_addressable(labels, ids, tmp_path):
     model = fit_users(labels)
     tree = model_format.to_tree(model.model_)
     del tree["schema"]["legacy_id_modes"]
-    model_format.migrate_format_1({"model": tree})
-    model.model_ = model_format.from_tree(tree, None)
+    migrations.migrate_tree(file_tree := {"model": tree | {"blend": None}}, 1)
+    model.model_ = model_format.from_tree(file_tree["model"])
     model.save(tmp_path / "model")
     model = dh.load(tmp_path / "model")
     assert model.model_.user_ids.get_codes(ids * 50).tolist() == [0, 1] * 50
