@@ -37,7 +37,6 @@ def explain_score(
         raise InputError("explain takes one user and one item. Call it once for each pair.")
     user_data, users = user_data.take_users(users), np.minimum(users, 0)
     parsed_context = model.contexts.parse_context(context)
-    user_data, users = user_data.take_users(users), np.minimum(users, 0)
     if user_data.has_positive_feedback(users)[0] and not model.is_popularity_model:
         user_data = model.get_scorer(parsed_context).select_users(user_data, users)
         rows = _split_score(model, user_data, int(items[0]), parsed_context)
