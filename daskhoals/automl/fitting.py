@@ -48,7 +48,7 @@ def add_default_signals(
     if has_times and model.objective.has_preferences and model.has_factors:
         times = sample_event_times(tensor)
         if template or (len(times) and times[0] < times[-1]):
-            model = add_time_signals(model, tensor, times, template and template.actions)
+            model = add_time_signals(model, tensor, times, template.actions if template else None)
     return learn_attributes(model, tensor, seed)
 
 

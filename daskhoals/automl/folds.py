@@ -216,9 +216,9 @@ def _split_histories(
         for mode, vocabulary, pairs in zip(contexts.modes, contexts.levels, target)
         if pairs
     }
-    user_count = max(np.count_nonzero(tensor.user_counts), 1)
-    item_count = HOLDOUT_FRACTION * tensor.combination_counts[is_target].sum() / user_count
-    item_count = max(round(min(item_count, query_count / user_count)), 1)
+    user_count = max(int(np.count_nonzero(tensor.user_counts)), 1)
+    cell_count = HOLDOUT_FRACTION * int(tensor.combination_counts[is_target].sum())
+    item_count = max(round(min(cell_count, query_count) / user_count), 1)
     if task.predicts_next_event:  # Each earlier fold lacks one more event of each user.
         splits = [leave_last_out(tensor, levels, seed=task.seed)]
         while len(splits) < min(item_count, FOLD_COUNT):

@@ -15,7 +15,7 @@ from daskhoals.kernels.cells import Cells
 from daskhoals.kernels.csr import build_from_pairs, look_up_values
 from daskhoals.kernels.histories import order_histories
 from daskhoals.kernels.item_lists import take_users
-from daskhoals.model.actions import Head
+from daskhoals.model.actions import Head, Heads
 from daskhoals.model.fitted_model import FittedModel
 from daskhoals.ranking.candidates import Queries, select_candidates
 from daskhoals.ranking.network_fitting import compute_likelihood_gains, fit_network
@@ -78,7 +78,7 @@ def set_networks(model: FittedModel, ensembles: Ensembles) -> FittedModel:
     assert old is not None
     new = replace(old, networks=tuple(n for group in ensembles.values() for n in group))
     actions = np.repeat(list(ensembles), list(map(len, ensembles.values())))
-    heads = {
+    heads: Heads = {
         ("period", model.action_index.get_key(action)): Head(
             {new.name: (actions == action) / np.float32(len(group))}
         )
