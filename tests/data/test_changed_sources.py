@@ -79,12 +79,12 @@ def test_partitions_of_a_closed_client_are_verified(tmp_path):
         assert_original_or_error(tensor, name)
 
 
-@pytest.mark.parametrize("field", Cells._fields)
+@pytest.mark.parametrize("field", Cells._fields[:-1])  # A tensor has no visits.
 def test_the_checksum_covers_every_field_but_not_the_order_in_a_row(field):
     rng = np.random.default_rng(0)
     codes, floats = rng.integers(9, size=(2, 6), dtype=np.int32), rng.random((2, 6), np.float32)
     cells = Cells(3, np.array([0, 4, 6]), *codes, *floats, rng.integers(2**40, size=6))
-    reordered = Cells(*cells[:2], *(array[[3, 1, 0, 2, 5, 4]] for array in cells[2:]))
+    reordered = Cells(*cells[:2], *(array[[3, 1, 0, 2, 5, 4]] for array in cells[2:-1]))
     assert compute_checksum(reordered) == compute_checksum(cells)
     changed = np.array(getattr(cells, field))
     changed.flat[changed.size // 2] += 1
