@@ -121,9 +121,7 @@ def write_log(path, user_count, args):
 
 def sum_job_steps(costs):
     steps = np.array([costs[step] for step in JOB_STEPS])
-    return Cost(
-        *steps[:, :-1].sum(axis=0).tolist(), max(c.client_peak_bytes for c in costs.values())
-    )
+    return Cost(*steps[:, :-1].sum(axis=0).tolist(), float(steps[:, -1].max()))
 
 
 def print_summary(jobs, args):
@@ -146,7 +144,7 @@ def print_summary(jobs, args):
     for worker_count in worker_counts if len(args.users) > 1 else []:
         peaks = [jobs[user_count, worker_count].client_peak_bytes for user_count in args.users]
         growth = np.polyfit(args.users, peaks, 1)[0]
-        print(f"\nOn {worker_count} workers, the client's peak grows by {growth:.0f} bytes a user.")
+        print(f"\nOn {worker_count} workers, the job's client grows by {growth:.0f} bytes a user.")
 
 
 def main():
@@ -168,7 +166,7 @@ def main():
         *("users", "workers", "step", "seconds", "client CPU (s)", "scheduler CPU (s)"),
         *("worker CPU (s)", "in the kernel (s)", "GB sent", "client's peak (GB)"),
     )
-    jobs, context = {}, multiprocessing.get_context("spawn")
+    jobs, peak, context = {}, 0.0, multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(dir=args.directory) as root:
         sizes = {"warm-up": args.warm_up_users} | {count: count for count in args.users}
         paths = {name: write_log(Path(root, str(name)), size, args) for name, size in sizes.items()}
@@ -178,9 +176,9 @@ def main():
             for step, (*durations, sent_bytes, peak_bytes) in costs.items():
                 row = *durations, sent_bytes / GB, peak_bytes / GB
                 table.add_row(key[0], key[1] or "threads", step, *row)
+                peak = max(peak, peak_bytes / GB if key[1] else 0)
             jobs[key] = sum_job_steps(costs)
     print_summary(jobs, args)
-    peak = max((cost.client_peak_bytes for key, cost in jobs.items() if key[1]), default=0) / GB
     if args.client_memory and peak > args.client_memory:
         sys.exit(f"The client's peak of {peak:.2f} GB exceeds {args.client_memory} GB.")
 
