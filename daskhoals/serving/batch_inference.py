@@ -10,13 +10,16 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 from dask.delayed import Delayed
+from dask.sizeof import sizeof
 from dask.task_spec import Task
 
 from daskhoals.execution.blas_threads import limit_blas_threads
 from daskhoals.execution.factory import create_executor
 from daskhoals.execution.scheduler import get_blocking_client, get_thread_count
 from daskhoals.kernels.csr import CsrMatrix, compute_divisions
+from daskhoals.kernels.patched_rows import PatchedRows
 from daskhoals.model.fitted_model import FittedModel
+from daskhoals.model.item_table import ItemTable
 from daskhoals.model.type_aliases import ContextSpec
 from daskhoals.model.user_batches import attach_users, detach_users
 from daskhoals.model.user_store import UserStore
@@ -85,7 +88,7 @@ def recommend_all(
     sizes = model.user_counts * (CELL_BYTES * model.keeps_history)
     sizes += 4 * model.shared.users.shape[1] + ID_BYTES
     input_bytes = ID_BYTES * model.n_users if store.first.is_sharded else sizes.sum()
-    input_bytes += 2 * model.items.vectors.base.nbytes + 48 * model.n_items
+    input_bytes += _estimate_item_bytes(shared_inputs.model.items)
     if candidates is not None:
         sizes += 4 * np.diff(candidates.indptr)
     sizes += 48 * min(shared_inputs.n, model.n_items)
@@ -100,6 +103,16 @@ def recommend_all(
     with dask.config.set({"dataframe.convert-string": False}):
         meta = _recommend_batch(shared_inputs, build_batch(0, 0))
         return dd.from_delayed(partitions, meta, verify_meta=False)
+
+
+def _estimate_item_bytes(items: ItemTable) -> int:
+    """Return the approximate size of `items`, with their search index and a ranker's arrays."""
+    arrays = [
+        array.base if isinstance(array, PatchedRows) else array for array in items.arrays.values()
+    ]
+    byte_count = sizeof([arrays, items.statistics, items.popularity]) + 48 * len(items)
+    byte_count += 4 * items.vectors.base.nbytes
+    return byte_count + (items.features.table.nbytes if items.features else 0)
 
 
 def _embed_value(value: object) -> Delayed:
