@@ -16,7 +16,7 @@ from daskhoals.ranking.candidates import Candidates, Queries, select_candidates
 from daskhoals.ranking.softmax import CandidateLists, concatenate_lists, fit_softmax
 
 # The L2 penalty on the distance from the default weights, and their weight in relevant items.
-PENALTY, PRIOR_STRENGTH = 1.0, 20.0
+PENALTY, PRIOR_STRENGTH = 0.2, 20.0
 # The same for the distance of one action's weights from those of all actions together.
 ACTION_PRIOR_STRENGTH = 50.0
 

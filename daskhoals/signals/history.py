@@ -90,6 +90,8 @@ class History(Signal):
             ["item's users", "item's repeats", *count_names], 0.0
         )
         features: dict[str, float | None] = {f"own item: {n}": w for n, w in defaults.items()}
+        if model.get_signal(Trend):  # Its popularity tells a purchase from a cancellation.
+            features["own item: item's users"] = None
         for action in model.actions.levels if len(model.actions.levels) > 1 else []:
             learned = {*ACTION_FEATURES, *count_names}
             features |= {f"own {action}: {n}": 0.0 if n in learned else None for n in defaults}

@@ -96,8 +96,7 @@ def test_cancellations_do_not_put_an_item_in_more_purchase_lists(shop_model, is_
             copy.copy(model).update(events.assign(action=action)) for action in ("cancel", "buy")
         )
         assert count_lists(canceled, item, "all") <= count_lists(model, item, "all") + 3
-        # A user's own item scores higher if it has more users, by any action.
-        assert count_lists(canceled, item) <= count_lists(model, item) + 0.02 * USER_COUNT
+        assert count_lists(canceled, item) <= count_lists(model, item) + 3
         assert count_lists(bought, item) > count_lists(model, item)
 
 
