@@ -1,10 +1,10 @@
+import copy
 import json
 import os
 import pickle
 import subprocess
 import sys
 import zipfile
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -159,8 +159,8 @@ def test_a_missing_chunk_is_rejected(path):
 
 def test_codes_out_of_range_are_rejected(model, path):
     broken = dh.CPD()
-    store = model.model_.user_store.map_values(lambda cells: cells._replace(items=cells.items + 9))
-    broken.model_ = replace(model.model_, user_store=store)
+    broken.model_ = copy.deepcopy(model.model_)
+    broken.model_.users.cells.items[:] += 9
     broken._sweeps = []
     broken.save(path)
     with pytest.raises(dh.InputError, match="inconsistent"):

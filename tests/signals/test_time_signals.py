@@ -161,7 +161,11 @@ def test_all_calls_give_the_same_scores(model, context):
     np.testing.assert_allclose(top_scores, -np.sort(-expected)[:, :3].ravel(), atol=1e-5)
     explanation = model.explain(3, 50, context)
     assert explanation["contribution"].sum() == pytest.approx(expected.loc[3, 50], abs=1e-5)
-    assert {"event", "recency", "trend"} <= set(explanation["source"])
+    totals = explanation.groupby("source")["contribution"].sum()
+    assert {"event", "trend"} <= set(totals.index)
+    for name in "recency", "neighbors":
+        term_score = get_term_scores(model, [name], context).loc[3, 50]
+        assert totals.get(name, 0) == pytest.approx(term_score, abs=1e-5)
 
 
 def test_scores_are_linear_in_the_level_weights(model):
