@@ -121,10 +121,16 @@ class Scorer:
         """Return the scores without adjustments of `pairs`, for users from `select_users`."""
         scores = self.item_bias[pairs.indices]
         if self._query_terms:
-            arrays = self.items.base, self.items.patch, self.items.sources[pairs.indices]
-            arguments = self._sum_queries(users), pairs.get_row_indices(), *arrays
-            scores += _multiply_pairs(*map(require_contiguous, arguments))
+            queries = self._sum_queries(users)
+            scores += self._multiply_items(queries, pairs.get_row_indices(), pairs.indices)
         return scores
+
+    def _multiply_items(
+        self, queries: np.ndarray, rows: np.ndarray, items: np.ndarray
+    ) -> np.ndarray:
+        """Return the product of each of ``queries[rows]`` and the vector of its item in `items`."""
+        arguments = queries, rows, self.items.base, self.items.patch, self.items.sources[items]
+        return _multiply_pairs(*map(require_contiguous, arguments))
 
     def score_pairs(self, users: UserData, codes: np.ndarray, items: np.ndarray) -> np.ndarray:
         """Return the score of each (user, item) pair. An unknown item has the code -1."""
@@ -141,9 +147,8 @@ class Scorer:
             pairs, chunk_codes = order[bounds[0] : bounds[-1]], sorted_codes[bounds[:-1]]
             rows, chunk_items = np.arange(len(chunk_codes)).repeat(np.diff(bounds)), items[pairs]
             if self._query_terms:
-                arrays = self.items.base, self.items.patch, self.items.sources[chunk_items]
                 queries = self.compute_queries(users, chunk_codes)
-                scores[pairs] += _multiply_pairs(queries, rows, *map(require_contiguous, arrays))
+                scores[pairs] += self._multiply_items(queries, rows, chunk_items)
             if adjustments := self.compute_adjustments(users, chunk_codes):
                 scores[pairs] += look_up_values(adjustments, rows, chunk_items)
         return scores
