@@ -80,7 +80,7 @@ class ModelDirectory:
                     with redact_errors(file.url):
                         file.system.rm_file(file.path)
 
-    def delete_own_files(self, kind: str) -> None:
+    def delete_instance_files(self, kind: str) -> None:
         """Delete the files of `kind` that this instance, or a copy on a worker, has named."""
         self.delete_files(name for name in self.list_data_files() if f"{kind}-{self.token}" in name)
 

@@ -68,7 +68,7 @@ def open_output_directory(
         yield directory
     finally:
         with suppress(OSError):  # The next fit deletes them.
-            directory.delete_own_files("scratch")
+            directory.delete_instance_files("scratch")
 
 
 class StoredFactor(NamedTuple):

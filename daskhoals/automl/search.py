@@ -261,11 +261,13 @@ class Search:
                 model = fitting.copy_weights(model, self.template)
         return FinalFit(model, sweeps), is_truncated
 
-    def _run_trial(self, name: str, estimator: Recommender, rival: Trial | None = None) -> Trial:
+    def _run_trial(
+        self, name: str, estimator: Recommender, incumbent: Trial | None = None
+    ) -> Trial:
         """Validate `estimator`, on the latest fold first.
 
-        If it does not lead `rival` there, the other folds are skipped, and its means are estimated
-        from its ratio to those of `rival`.
+        If it does not lead `incumbent` there, the other folds are skipped, and its means are
+        estimated from its ratio to those of `incumbent`.
         """
         models: list[FittedModel] = []
         values: list[np.ndarray] = []
@@ -276,17 +278,18 @@ class Search:
             seconds += stopwatch.seconds
             models.insert(0, replace(model, item_regression=None))  # It lists no new items.
             values.insert(0, score_queries(models[0], fold))
-            if rival and len(values) < len(self.folds):
-                own, other = (
+            if incumbent and len(values) < len(self.folds):
+                current, reference = (
                     self._create_result(name, estimator, group[-len(values) :]).metrics
-                    for group in (values, rival.values)
+                    for group in (values, incumbent.values)
                 )
-                if not is_significant(own.query_scores - other.query_scores, MIN_LEAD):
+                if not is_significant(current.query_scores - reference.query_scores, MIN_LEAD):
                     means = {
-                        key: mean * (own.means[key] / other.means[key] if other.means[key] else 1)
-                        for key, mean in rival.result.metrics.means.items()
+                        key: mean
+                        * (current.means[key] / reference.means[key] if reference.means[key] else 1)
+                        for key, mean in incumbent.result.metrics.means.items()
                     }
-                    metrics = own._replace(means=means)
+                    metrics = current._replace(means=means)
                     break
         result = self._create_result(name, estimator, values)
         result = result._replace(metrics=metrics or result.metrics, seconds=seconds)

@@ -128,9 +128,9 @@ def build_vectors(model: FittedModel, codes: np.ndarray | None = None) -> Fitted
     if vectors is rows:
         return model
     if codes is None:
-        items = replace(items, own_vectors=PatchedRows.from_array(vectors), base_cache={})
+        items = replace(items, search_vectors=PatchedRows.from_array(vectors), base_cache={})
     else:
-        items = replace(items, own_vectors=items.vectors.assign_rows(codes, vectors))
+        items = replace(items, search_vectors=items.vectors.assign_rows(codes, vectors))
     return replace(model, items=items)
 
 

@@ -60,11 +60,11 @@ def predict_item_rows(model: FittedModel, codes: np.ndarray) -> np.ndarray:
     targets = scale_norms(model.items.factor.take(sources), SOURCE_NORM_EXPONENT)
     targets *= invert_norms(compute_row_norms(targets).mean(keepdims=True))
     mean_row = UNDESCRIBED_NORM * scale_norms(targets.mean(axis=0, keepdims=True))
-    own_rows = invert_codes(sources, model.n_items)
+    source_indices = invert_codes(sources, model.n_items)
 
     def predict_chunk(chunk: np.ndarray) -> np.ndarray:
         weighted = weight_features(encoded[chunk], scales)
-        neighbors, similarities = find_neighbors(index, weighted, own_rows[chunk])
+        neighbors, similarities = find_neighbors(index, weighted, source_indices[chunk])
         weights = np.exp((similarities - similarities.max(axis=1, keepdims=True)) / TEMPERATURE)
         weights *= similarities > 0
         weights *= invert_norms(weights.sum(axis=1))[:, None]

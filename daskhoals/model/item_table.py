@@ -38,7 +38,7 @@ class ItemTable:
         The number of cells of each item.
     factor, biases
         The items' part of the decomposition. `biases` may be None.
-    own_vectors
+    search_vectors
         The vectors that queries are multiplied by, or None if they are `factor`.
     features
         The attributes, or None.
@@ -56,7 +56,7 @@ class ItemTable:
     counts: np.ndarray
     factor: PatchedRows
     biases: np.ndarray | None = None
-    own_vectors: PatchedRows | None = None
+    search_vectors: PatchedRows | None = None
     features: FeatureTable | None = None
     popularity: CsrMatrix | None = None
     statistics: dict[str, np.ndarray] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class ItemTable:
     @property
     def vectors(self) -> PatchedRows:
         """The vectors that queries are multiplied by. Their first columns match `factor`."""
-        return self.factor if self.own_vectors is None else self.own_vectors
+        return self.factor if self.search_vectors is None else self.search_vectors
 
     @cached_property
     def cache(self) -> dict[Any, Any]:
@@ -127,7 +127,7 @@ class ItemTable:
         popularity = self.popularity
         if popularity is not None:
             popularity = popularity._replace(indices=translate_codes(codes, popularity.indices))
-        names = "counts", "factor", "biases", "own_vectors", "features"
+        names = "counts", "factor", "biases", "search_vectors", "features"
         return replace(
             self,
             ids=Vocabulary(extended.labels, self.ids.legacy),
@@ -148,7 +148,7 @@ class ItemTable:
         return replace(
             self,
             factor=merge_rows(self.factor),
-            own_vectors=merge_rows(self.own_vectors),
+            search_vectors=merge_rows(self.search_vectors),
             arrays={name: merge_rows(rows) for name, rows in self.arrays.items()},
             base_cache={},
         )

@@ -140,7 +140,7 @@ def to_tree(model: FittedModel, stores_popularity: bool = False) -> dict[str, An
         "user_features": encode_feature_table(model.user_features),
         "item_counts": items.counts,
         "counted": items.popularity if stores_popularity or not model.keeps_history else None,
-        "vectors": None if items.own_vectors is None else items.own_vectors.array,
+        "vectors": None if items.search_vectors is None else items.search_vectors.array,
         "item_features": encode_feature_table(items.features),
         "statistics": items.statistics,
         "arrays": {name: _encode_array(array) for name, array in items.arrays.items()},
